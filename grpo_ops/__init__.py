@@ -1,0 +1,17 @@
+"""The GRPO loss and selective log-softmax as PyTorch custom ops that never build the logits."""
+
+from grpo_ops.deferred.defer import defer_logits
+from grpo_ops.kernels.options import KernelOptions
+from grpo_ops.logprobs import selective_log_softmax
+from grpo_ops.loss import LossOutput, grpo_loss, loss_from_logprobs
+from grpo_ops.losses.config import LossConfig
+
+__all__ = [
+    "KernelOptions",
+    "LossConfig",
+    "LossOutput",
+    "defer_logits",
+    "grpo_loss",
+    "loss_from_logprobs",
+    "selective_log_softmax",
+]

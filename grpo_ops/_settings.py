@@ -1,0 +1,51 @@
+"""Frozen dataclasses as text, because an op schema has no type for them. A new field then changes no schema."""
+
+import ast
+import functools
+import math
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Settings:
+    """Base of the dataclasses that travel through ops as `name=value,name=value`."""
+
+    _text: str
+
+    def _encode(self) -> None:
+        # Built once: torch.compile then guards on one string, and never makes a setting symbolic.
+        fields = self.__dataclass_fields__  # type: ignore[attr-defined]
+        changed = [f"{name}={getattr(self, name)!r}" for name in fields if getattr(self, name) != fields[name].default]
+        object.__setattr__(self, "_text", ",".join(changed))
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ValueError(f"{type(self).__name__}.{name} is {getattr(self, name)!r}; expected {expected}")
+
+    def _require_choice(self, name: str, choices: tuple[str, ...]) -> None:
+        self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+        object.__setattr__(self, name, choices[choices.index(getattr(self, name))])
+
+    def _require_type(self, name: str, kind: type) -> None:
+        """Checks a field and stores it as the plain built-in type, whose repr can be read back."""
+        value = getattr(self, name)
+        accepted = (int, float) if kind is float else (kind,)
+        if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
+            raise TypeError(f"{type(self).__name__}.{name} is {value!r}; expected {kind.__name__}")
+        object.__setattr__(self, name, kind(value))
+
+
+def encode(settings: Settings | None) -> str:
+    return "" if settings is None else settings._text
+
+
+def decode(kind: type[T], text: str) -> T:
+    return _decode(kind, text)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=128)
+def _decode(kind: type, text: str) -> Any:
+    pairs = (item.split("=") for item in text.split(",") if item)
+    special = {"inf": math.inf, "-inf": -math.inf}
+    return kind(**{name: special[value] if value in special else ast.literal_eval(value) for name, value in pairs})

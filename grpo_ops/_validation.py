@@ -1,0 +1,54 @@
+"""Checks of types, shapes and plain numbers. Checks of tensors' values are ops, in `ops.checks`."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_ID_DTYPES = (torch.int64, torch.int32)
+
+
+def require_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
+    if dtypes is not None and value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {' or '.join(str(dtype) for dtype in dtypes)}")
+    if value.dtype.is_complex:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected real numbers")
+
+
+def require_ids(name: str, value: Any) -> None:
+    require_tensor(name, value, _ID_DTYPES)
+
+
+def require_shape(name: str, value: Tensor, shape: Sequence[int], reason: str) -> None:
+    if tuple(value.shape) != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {tuple(shape)}, {reason}")
+
+
+def require_number(name: str, value: Any, *, positive: bool) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a number")
+    if not (0 if positive else -math.inf) < value < math.inf:
+        raise ValueError(f"{name} is {value}; expected a {'positive, ' if positive else ''}finite number")
+
+
+def require_aligned(logits_shape: Sequence[int], tokens: Tensor) -> None:
+    leading = tuple(logits_shape[:-1])
+    if len(logits_shape) == 0 or logits_shape[-1] == 0:
+        raise ValueError(f"logits has shape {tuple(logits_shape)}; expected [..., vocabulary] with at least one token")
+    if tuple(tokens.shape) == leading:
+        return
+    reason = f"the leading shape of logits {tuple(logits_shape)}"
+    if tokens.ndim == len(leading) and tokens.shape[-1] != leading[-1]:
+        reason += ". Logits are not shifted here: pass logits[:, :-1] with tokens[:, 1:]"
+    require_shape("tokens", tokens, leading, reason)
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == 1 or size == full for size, full in pairs)

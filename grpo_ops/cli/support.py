@@ -1,0 +1,42 @@
+"""What the subcommands share: one-line errors, optional packages and argument types."""
+
+import argparse
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class CommandError(Exception):
+    """A fault that the user can mend, reported in one line without a traceback."""
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise CommandError(
+            f"{error.name} is missing: install the '{extra}' extra, with pip install '.[{extra}]' in the source folder"
+        ) from error
+
+
+@contextlib.contextmanager
+def loading(model: str) -> Iterator[None]:
+    """Turns a failure to find, download or read `model` into a one-line error."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise CommandError(f"cannot load the model {model!r}: {reason}") from error
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

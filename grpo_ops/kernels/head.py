@@ -1,0 +1,108 @@
+"""The two sides of the product: the head, and the rows that it scores."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from grpo_ops.kernels.shard import Shard
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@dataclass(frozen=True)
+class Head:
+    """logits = cap(scale * (hidden @ cat(weights, 1).T + bias)), with cap(z) = softcap * tanh(z / softcap)."""
+
+    weights: tuple[Tensor, ...]  # each [V, H_i]; a second block is a low-rank adapter
+    bias: Tensor | None  # [V]
+    scale: float
+    softcap: float | None
+    dtype: torch.dtype  # the product's operands are rounded to it
+    shard: Shard | None = None  # set when `weights` hold only this rank's part of the vocabulary
+    start: int = 0  # index of the first column among this rank's columns
+
+    @property
+    def width(self) -> int:
+        return self.weights[0].shape[0]
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.width if self.shard is None else self.shard.vocabulary_size
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights[0].device
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return accumulator_dtype(self.dtype)
+
+    def columns(self, start: int, stop: int) -> "Head":
+        bias = None if self.bias is None else self.bias[start:stop]
+        return replace(self, weights=tuple(weight[start:stop] for weight in self.weights), bias=bias, start=start)
+
+    def split(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """The part of `[..., H]` that belongs to each weight block."""
+        return hidden.split([weight.shape[1] for weight in self.weights], dim=-1)
+
+    def local_columns(self, tokens: Tensor) -> Tensor:
+        return tokens if self.shard is None else tokens - self.shard.start
+
+    def owns(self, columns: Tensor) -> Tensor:
+        return (columns >= self.start) & (columns < self.start + self.width)
+
+    def rounded(self, operand: Tensor) -> Tensor:
+        return operand.to(self.dtype).to(self.accumulator)
+
+    def weight_rows(self, columns: Tensor) -> Tensor:
+        """`[..., H]` weights of the given columns, zero for those held elsewhere."""
+        if self.width == 0:
+            size = sum(weight.shape[1] for weight in self.weights)
+            return columns.new_zeros((*columns.shape, size), dtype=self.accumulator)
+        index = columns.clamp(0, self.width - 1)
+        blocks = [self.rounded(torch.embedding(weight, index)) for weight in self.weights]
+        rows = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=-1)
+        return rows.masked_fill_(~self.owns(columns)[..., None], 0)
+
+    def products_at(self, hidden: Tensor, columns: Tensor) -> Tensor:
+        """`[n, K]` products, bias included, of `[n, H]` rows with their own `[n, K]` columns."""
+        products = self.weight_rows(columns).mul_(self.rounded(hidden)[:, None]).sum(-1)
+        if self.bias is not None and self.width:
+            products += self.bias[columns.clamp(0, self.width - 1)]
+        return self.sum_over_ranks(products.masked_fill_(~self.owns(columns), 0))
+
+    def sum_over_ranks(self, partial: Tensor) -> Tensor:
+        return partial if self.shard is None else self.shard.sum_(partial)
+
+    def finish_(self, products: Tensor) -> Tensor:
+        """Turns products into logits, in place."""
+        if self.softcap is not None:
+            return products.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+        return products if self.scale == 1 else products.mul_(self.scale)
+
+    def cap_slope(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
+        assert self.softcap is not None
+        return torch.div(logits, self.softcap, out=out).square_().neg_().add_(1)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Unmasked tokens. Each row's distribution is softmax(row_scale * logits)."""
+
+    hidden: Tensor  # [n, H], contiguous, in the route's operand dtype
+    targets: Tensor  # [n] int64 column among this rank's; out of range if held elsewhere, or if there is none
+    target_logits: Tensor  # [n] before row_scale
+    row_scale: Tensor | None  # [n]
+
+    def __len__(self) -> int:
+        return self.targets.shape[0]
+
+    def __getitem__(self, index: slice | Tensor) -> "Rows":
+        row_scale = None if self.row_scale is None else self.row_scale[index]
+        return Rows(self.hidden[index], self.targets[index], self.target_logits[index], row_scale)
+
+    def scaled(self, values: Tensor) -> Tensor:
+        return values if self.row_scale is None else values * self.row_scale

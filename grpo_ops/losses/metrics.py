@@ -1,0 +1,95 @@
+"""The numbers that a trainer logs, under TRL's keys, each with the count of values behind it."""
+
+import torch
+from torch import Tensor
+
+from grpo_ops.losses import terms
+from grpo_ops.losses.batch import Batch
+from grpo_ops.losses.config import LossConfig, corrects_sequences, upper_epsilon
+from grpo_ops.losses.objective import Objective
+
+_Measured = tuple[Tensor, Tensor]  # values, and which of them count
+_CLIP_KEYS = [f"clip_ratio/{name}" for name in ("low_mean", "high_mean", "region_mean", "low_min", "high_max")]
+_SAMPLING_KEYS = [
+    *(f"sampling/sampling_logp_difference/{name}" for name in ("mean", "max")),
+    *(f"sampling/{raw}importance_sampling_ratio/{name}" for raw in ("", "raw_") for name in ("min", "mean", "max")),
+    "sampling/frac_modified_importance_sampling_ratio",
+]
+_POLICY_KEYS = {"cispo": ["cispo_clip_ratio"], "sapo": [], "vespo": ["vespo/phi_seq_mean"]}
+
+
+def metric_names(config: LossConfig, has_entropy: bool, has_sampler: bool) -> list[str]:
+    """The keys in the order in which `measure` stacks their values."""
+    return [
+        *(["policy_loss"] if config.entropy_coef != 0 else []),
+        *(["kl"] if config.beta != 0 else []),
+        *(["entropy"] if has_entropy else []),
+        *_POLICY_KEYS.get(config.loss_type, _CLIP_KEYS),
+        *(_SAMPLING_KEYS if has_sampler and config.vllm_importance_sampling_correction else []),
+    ]
+
+
+def measure(objective: Objective, entropy: Tensor | None) -> Tensor:
+    """`[2, metrics]`: the values, then the counts. A metric with a count of 0 reads 0."""
+    policy, batch = objective.policy, objective.policy.batch
+    measured = {"policy_loss": _all(objective.policy_loss)}
+    for name, values in (("kl", objective.kl), ("entropy", entropy)):
+        if values is not None:
+            measured[name] = (values, batch.live)
+    measured.update(zip(_POLICY_KEYS.get(batch.config.loss_type, _CLIP_KEYS), _of_policy(policy), strict=True))
+    if policy.correction is not None:
+        measured.update(zip(_SAMPLING_KEYS, _of_sampler(policy, policy.correction), strict=True))
+    names = metric_names(batch.config, entropy is not None, batch.sampler_logprobs is not None)
+    columns = [_reduce(name, *measured[name], batch.dtype) for name in names]
+    return torch.stack(columns, dim=1) if columns else policy.logprobs.new_zeros((2, 0))
+
+
+def _all(values: Tensor) -> _Measured:
+    return values, torch.ones_like(values, dtype=torch.bool)
+
+
+def _reduce(name: str, values: Tensor, counted: Tensor, dtype: torch.dtype) -> Tensor:
+    values, count = values.to(dtype), counted.sum().to(dtype)
+    if values.numel() and name.endswith("min"):
+        result = values.masked_fill(~counted, torch.inf).amin()
+    elif values.numel() and name.endswith("max"):
+        result = values.masked_fill(~counted, -torch.inf).amax()
+    else:
+        result = values.masked_fill(~counted, 0).sum() / count
+    return torch.stack([result.masked_fill(count == 0, 0), count])
+
+
+def _of_policy(policy: terms.Policy) -> list[_Measured]:
+    batch, config, advantages = policy.batch, policy.batch.config, policy.batch.advantages
+    if config.loss_type == "sapo":
+        return []
+    if config.loss_type == "vespo":
+        log_weight = terms.vespo_log_weight(policy)
+        if batch.given_advantages.ndim == 1:
+            return [_all(terms.vespo_phi(log_weight, batch.given_advantages, config))]
+        return [(terms.vespo_phi(batch.spread(log_weight), advantages, config), batch.live)]
+    if config.loss_type == "cispo":
+        return [_share(batch, (policy.ratio > upper_epsilon(config)) & (advantages > 0))]
+    ratio = terms.limit_ratio(policy.ratio, config)
+    low, high = (ratio < 1 - config.epsilon) & (advantages < 0), (ratio > 1 + upper_epsilon(config)) & (advantages > 0)
+    counted = batch.lengths >= (0 if _clips_sequences(batch) else 1)
+    means = [_share(batch, flags) for flags in (low, high, low | high)]
+    return [*means, (batch.mean(low), counted), (batch.mean(high), counted)]
+
+
+def _clips_sequences(batch: Batch) -> bool:
+    return batch.config.importance_sampling_level == "sequence" and batch.given_advantages.ndim == 1
+
+
+def _share(batch: Batch, flags: Tensor) -> _Measured:
+    return _all(batch.mean(flags)) if _clips_sequences(batch) else (flags, batch.live)
+
+
+def _of_sampler(policy: terms.Policy, correction: terms.Correction) -> list[_Measured]:
+    batch = policy.batch
+    assert batch.sampler_logprobs is not None
+    old = policy.logprobs if batch.old_logprobs is None else batch.old_logprobs
+    difference = terms.gap_to_sampler(batch, old).abs(), batch.live & ~batch.sampler_logprobs.isnan()
+    counted = torch.ones_like(correction.out_of_bounds) if corrects_sequences(batch.config) else batch.live
+    bounded, raw = (correction.bounded, counted), (correction.raw, counted)
+    return [difference, difference, bounded, bounded, bounded, raw, raw, raw, (correction.out_of_bounds, counted)]

@@ -1,0 +1,137 @@
+"""Assembles the terms into the loss and its derivatives, and says what is known of them before scoring."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from grpo_ops._torch_internals import process_group
+from grpo_ops.losses import terms
+from grpo_ops.losses.batch import Batch
+from grpo_ops.losses.config import corrects_sequences
+
+_NORMALISED_BY_TOKENS = ("dapo", "cispo", "vespo")
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Tensor  # []
+    by_logprobs: Tensor  # [B, T]
+    by_entropy: Tensor | None  # [B, T]
+    policy: terms.Policy  # this and the rest are for the metrics
+    policy_loss: Tensor
+    kl: Tensor | None
+
+
+def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None) -> Objective:
+    config, policy = batch.config, _policy(batch, batch.select(logprobs))
+    reduction, steps = _reduction(batch)
+    # Terms are finite, so these masks can multiply. Selecting would hide a NaN in an unmasked token.
+    weight = reduction
+    if policy.correction is not None and config.loss_type != "vespo":
+        weight = weight * policy.correction.per_token
+    if config.off_policy_mask_threshold is not None:
+        weight = weight * _near_the_sampler(policy, config.off_policy_mask_threshold)
+    kept = batch.live
+    if config.top_entropy_quantile < 1:
+        assert entropy is not None
+        kept = kept & (entropy >= _entropy_threshold(batch, entropy))
+        weight = weight * kept
+
+    term = terms.POLICY_TERMS[config.loss_type](policy)
+    value, derivative = weight * term.value, torch.zeros_like(policy.logprobs)
+    if term.by_logprob is not None:
+        derivative = derivative + weight * term.by_logprob
+    if term.by_log_ratio is not None:
+        derivative = derivative + _at_sampling_level(batch, weight * term.by_log_ratio)
+    kl = terms.kl_divergence(policy) if config.beta != 0 else None
+    if kl is not None and kl.by_logprob is not None:
+        value = value + config.beta * reduction * kl.value
+        derivative = derivative + config.beta * reduction * kl.by_logprob
+
+    policy_loss = batch.select(value).sum()
+    loss, by_entropy = policy_loss / steps, None
+    if config.entropy_coef != 0:
+        assert entropy is not None
+        by_entropy = kept.to(batch.dtype) * (-config.entropy_coef / batch.accumulation_steps) / kept.sum().clamp(min=1)
+        loss = loss + batch.select(by_entropy * entropy).sum()
+    kl_value = None if kl is None else kl.value
+    return Objective(loss, batch.select(derivative) / steps, by_entropy, policy, policy_loss, kl_value)
+
+
+def may_have_gradient(batch: Batch) -> Tensor:
+    """`[B, T]`: False where the derivative is exactly zero whatever the log-probs turn out to be."""
+    config = batch.config
+    if config.beta != 0 or config.entropy_coef != 0:
+        return batch.live
+    active = batch.advantages != 0
+    if batch.corrected and batch.old_logprobs is not None:
+        active = active & (terms.sampler_correction(batch, batch.select(batch.old_logprobs)).per_token != 0)
+    return batch.live & (_at_sampling_level(batch, active) != 0)
+
+
+def is_row_local(batch: Batch) -> bool:
+    """Whether each token's derivative depends on no other token's log-prob or entropy."""
+    config, on_policy = batch.config, batch.old_logprobs is None
+    if config.top_entropy_quantile < 1:
+        return False
+    if config.off_policy_mask_threshold is not None and not (on_policy and batch.sampler_logprobs is None):
+        return False
+    couples_tokens = config.importance_sampling_level == "sequence" or config.loss_type == "vespo"
+    if not on_policy:
+        return not couples_tokens
+    # The ratio is 1, but the correction is then taken from the current log-probs.
+    return not (batch.corrected and (couples_tokens or corrects_sequences(config)))
+
+
+def _policy(batch: Batch, logprobs: Tensor) -> terms.Policy:
+    old = logprobs if batch.old_logprobs is None else batch.select(batch.old_logprobs)
+    log_ratio = logprobs - old
+    ratio = terms.capped_exp(_at_sampling_level(batch, log_ratio))
+    correction = terms.sampler_correction(batch, old) if batch.corrected else None
+    return terms.Policy(batch, logprobs, log_ratio, ratio, correction)
+
+
+def _at_sampling_level(batch: Batch, values: Tensor) -> Tensor:
+    """Each sequence's mean at the sequence level. The map is symmetric, so it also carries derivatives back."""
+    return values if batch.config.importance_sampling_level == "token" else batch.spread(batch.mean(values))
+
+
+def _reduction(batch: Batch) -> tuple[Tensor, int]:
+    """Each token's weight in the loss, and the number of accumulation steps that further divides it."""
+    config, ones, sequences = batch.config, batch.live.to(batch.dtype), max(batch.sequences, 1)
+    if config.loss_type in _NORMALISED_BY_TOKENS and batch.num_tokens is not None:
+        return ones / batch.num_tokens.to(batch.dtype).masked_fill(batch.num_tokens == 0, 1), 1
+    divisor: Tensor | int
+    if config.loss_type in ("grpo", "sapo"):
+        divisor = batch.spread(batch.lengths.clamp(min=1)) * sequences
+    elif config.loss_type == "dr_grpo":
+        assert config.max_completion_length is not None
+        divisor = sequences * config.max_completion_length
+    elif config.loss_type == "luspo":
+        divisor = sequences
+    else:
+        divisor = batch.live.sum().clamp(min=1)
+    return ones / divisor, batch.accumulation_steps
+
+
+def _near_the_sampler(policy: terms.Policy, threshold: float) -> Tensor:
+    batch = policy.batch
+    gap = policy.token_log_ratio if batch.sampler_logprobs is None else terms.gap_to_sampler(batch, policy.logprobs)
+    return (batch.advantages >= 0) | batch.spread(-batch.mean(gap) <= threshold)
+
+
+def _entropy_threshold(batch: Batch, entropy: Tensor) -> Tensor:
+    # NaN marks the entries to leave out. One is always there, since an empty tensor has no quantile.
+    values = torch.where(batch.live, entropy, torch.nan).flatten()
+    values = torch.nn.functional.pad(values, (0, 1), value=torch.nan)
+    if batch.group is not None:
+        group = process_group(batch.group)
+        longest = torch.full((), len(values), device=values.device)
+        dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
+        values = torch.nn.functional.pad(values, (0, int(longest) - len(values)), value=torch.nan)
+        parts = [torch.empty_like(values) for _ in range(group.size())]
+        dist.all_gather(parts, values, group=group)
+        values = torch.cat(parts)
+    return values.nanquantile(1 - batch.config.top_entropy_quantile)

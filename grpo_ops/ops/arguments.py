@@ -1,0 +1,115 @@
+"""Groups of arguments that several ops share, each as a piece of schema and a named tuple."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo_ops._settings import decode
+from grpo_ops.kernels.backward import Gradients
+from grpo_ops.kernels.choice import choose_route
+from grpo_ops.kernels.head import Head, accumulator_dtype
+from grpo_ops.kernels.options import KernelOptions
+from grpo_ops.kernels.plan import Plan, Problem
+from grpo_ops.kernels.shard import Shard
+from grpo_ops.losses.batch import Batch
+from grpo_ops.losses.config import LossConfig
+
+HEAD = (
+    "Tensor hidden, Tensor weight, Tensor? bias, Tensor? adapter, float scale, float? softcap, ScalarType? dtype, "
+    "str shard, str options"
+)
+BATCH = (
+    "Tensor advantages, Tensor? old_logprobs, Tensor? ref_logprobs, Tensor? sampler_logprobs, Tensor? cu_seqlens, "
+    "Tensor? num_tokens, int accumulation_steps, str? group, str config"
+)
+
+
+class HeadArgs(NamedTuple):
+    hidden: Tensor  # [..., H + R]
+    weight: Tensor  # [V, H]
+    bias: Tensor | None  # [V]
+    adapter: Tensor | None  # [V, R]: more columns of the weight, which need not be copied next to it
+    scale: float
+    softcap: float | None
+    dtype: torch.dtype | None  # of the product; None follows autocast, then type promotion
+    shard: str  # an encoded Shard, or ""
+    options: str  # encoded KernelOptions
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.hidden, self.weight, self.bias, self.adapter
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return self.dtype or product_dtype(self.hidden, self.weight)
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return accumulator_dtype(self.product_dtype)
+
+    def head(self) -> Head:
+        for name, tensor in zip(self._fields, self.tensors, strict=False):
+            require_storage(name, tensor)
+        weights = (self.weight,) if self.adapter is None else (self.weight, self.adapter)
+        bias = None if self.bias is None else self.bias.to(self.product_dtype).to(self.accumulator).contiguous()
+        shard = decode(Shard, self.shard) if self.shard else None
+        return Head(weights, bias, self.scale, self.softcap, self.product_dtype, shard)
+
+    def plan(self, tokens: Tensor | None, row_scale: Tensor | None) -> Plan:
+        head, options = self.head(), decode(KernelOptions, self.options)
+        return Plan(Problem(self.hidden, head, tokens, row_scale), choose_route(head, options.route), options)
+
+    def new_gradients(self, wanted: Sequence[bool], *, exact: bool = True) -> tuple[Tensor, ...]:
+        """One buffer for each of `tensors`, empty if not wanted. Only that of `hidden` is zeroed."""
+        buffers = [
+            tensor.new_empty(tensor.shape, dtype=self.accumulator if exact or number == 0 else tensor.dtype)
+            if tensor is not None and wanted[number]
+            else self.hidden.new_empty(0)
+            for number, tensor in enumerate(self.tensors)
+        ]
+        buffers[0].zero_()
+        return tuple(buffers)
+
+    def as_gradients(self, buffers: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
+        hidden, weight, bias, adapter = (buffer if want else None for buffer, want in zip(buffers, wanted, strict=True))
+        weights = [weight] if self.adapter is None else [weight, adapter]
+        return Gradients(hidden, [*weights, None if bias is None else bias[:, None]])
+
+
+class BatchArgs(NamedTuple):
+    advantages: Tensor
+    old_logprobs: Tensor | None
+    ref_logprobs: Tensor | None
+    sampler_logprobs: Tensor | None
+    cu_seqlens: Tensor | None
+    num_tokens: Tensor | None
+    accumulation_steps: int
+    group: str | None
+    config: str  # an encoded LossConfig
+
+    def batch(self, like: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Batch:
+        live = torch.ones_like(like, dtype=torch.bool) if mask is None else mask != 0
+        return Batch(decode(LossConfig, self.config), dtype, live, *self[:-1])
+
+
+def split_head(arguments: Sequence[Any]) -> tuple[HeadArgs, Sequence[Any]]:
+    count = len(HeadArgs._fields)
+    return HeadArgs(*arguments[:count]), arguments[count:]
+
+
+def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """The dtype in which `linear(hidden, weight)` runs here and now."""
+    dtype, device = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
+    if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return dtype
+
+
+def require_storage(name: str, tensor: Tensor | None) -> None:
+    if tensor is not None and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
+        raise RuntimeError(
+            f"The memory of the head's {name} was freed before its logits were used, as a sharding wrapper does. "
+            "Use the logits before the next forward pass, backward pass or reshard."
+        )

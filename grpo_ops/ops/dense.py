@@ -1,0 +1,54 @@
+"""`grpo_ops::dense_sweep`: the same results from logits that already exist."""
+
+from typing import Any
+
+from torch import Tensor
+
+from grpo_ops.kernels import dense
+from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.kernels.selection import select_rows
+from grpo_ops.kernels.statistics import SCORE_FIELDS, Scores, Upstream
+from grpo_ops.ops.registration import opaque_op, pad_gradients, restore, save
+from grpo_ops.ops.sweep import SCORES, UPSTREAM, unstack_scores, upstream_gradients
+
+
+@opaque_op(
+    "dense_sweep", f"(Tensor logits, Tensor tokens, Tensor? mask, Tensor? row_scale, bool with_entropy) -> ({SCORES})"
+)
+def dense_sweep(
+    logits: Tensor, tokens: Tensor, mask: Tensor | None, row_scale: Tensor | None, with_entropy: bool
+) -> tuple[Tensor, ...]:
+    index, _ = select_rows(len(tokens), logits.device, logits.shape[-1], tokens, mask)
+    return unstack_scores(dense.score(logits, tokens, row_scale, index, with_entropy), with_entropy)
+
+
+@dense_sweep.register_fake
+def _(logits: Tensor, tokens: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    stacked = logits.new_empty((SCORE_FIELDS, tokens.shape[0]), dtype=accumulator_dtype(logits.dtype))
+    return unstack_scores(stacked, rest[-1])
+
+
+@opaque_op("dense_sweep_backward", f"(Tensor logits, Tensor tokens, Tensor? row_scale, {UPSTREAM}) -> Tensor")
+def dense_sweep_backward(
+    logits: Tensor, tokens: Tensor, row_scale: Tensor | None, scores: Tensor, *parts: Any
+) -> Tensor:
+    upstream = Upstream(*parts)
+    return dense.differentiate(logits, tokens, row_scale, upstream.nonzero().nonzero()[:, 0], Scores(*scores), upstream)
+
+
+@dense_sweep_backward.register_fake
+def _(logits: Tensor, *rest: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    save(ctx, [*inputs, output[3]], constant_outputs=output[3:])
+
+
+def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    logits, tokens, mask, row_scale, with_entropy, scores = restore(ctx)
+    upstream = upstream_gradients(scores, mask, with_entropy, gradients)
+    return pad_gradients(ctx, [dense_sweep_backward(logits, tokens, row_scale, scores, *upstream)])
+
+
+dense_sweep.register_autograd(_backward, setup_context=_setup)

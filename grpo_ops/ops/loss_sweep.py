@@ -1,0 +1,87 @@
+"""`grpo_ops::loss_sweep`: the loss and all of its gradients from one pass, for objectives that are row-local."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_ops._torch_internals import graph_is_kept
+from grpo_ops.kernels import backward
+from grpo_ops.kernels.route import Keep
+from grpo_ops.kernels.selection import select_rows
+from grpo_ops.kernels.statistics import Scores, Upstream
+from grpo_ops.losses import metrics
+from grpo_ops.losses.objective import Objective, evaluate, is_row_local, may_have_gradient
+from grpo_ops.ops.arguments import BATCH, HEAD, BatchArgs, split_head
+from grpo_ops.ops.objective import fake_metrics
+from grpo_ops.ops.registration import opaque_op, pad_gradients, restore, save
+
+
+@opaque_op(
+    "loss_sweep",
+    f"({HEAD}, Tensor tokens, Tensor? mask, Tensor? row_scale, {BATCH}, bool with_entropy, bool[] wanted) -> "
+    "(Tensor loss, Tensor metrics, Tensor logprobs, Tensor entropy, Tensor, Tensor, Tensor, Tensor)",
+)
+def loss_sweep(*arguments: Any) -> tuple[Tensor, ...]:
+    """`hidden` and `row_scale` are flat; `tokens` and `mask` are `[B, T]`."""
+    head, (tokens, mask, row_scale, *rest, with_entropy, wanted) = split_head(arguments)
+    batch, flat_tokens = BatchArgs(*rest).batch(tokens, mask, head.accumulator), tokens.flatten()
+    if not is_row_local(batch):
+        raise ValueError("config makes a token's gradient depend on other tokens; expected a row-local objective")
+    plan, flat_mask = head.plan(flat_tokens, row_scale), None if mask is None else mask.flatten()
+    needed = may_have_gradient(batch).flatten()
+    index, front = select_rows(len(needed), tokens.device, plan.head.vocabulary_size, flat_tokens, flat_mask, needed)
+
+    def objective_of(scores: Scores) -> Objective:
+        return evaluate(batch, scores.logprobs.view(tokens.shape), scores.entropy.view(tokens.shape))
+
+    def upstream_of(scores: Scores) -> Upstream:
+        result = objective_of(scores)
+        return Upstream(
+            result.by_logprobs.flatten(), None if result.by_entropy is None else result.by_entropy.flatten()
+        )
+
+    buffers = head.new_gradients(wanted)
+    keep = Keep.PROBABILITIES if batch.config.entropy_coef == 0 else Keep.LOGITS
+    out = head.as_gradients(buffers, wanted)
+    scores = Scores(*backward.score_and_differentiate(plan, index, front, with_entropy, keep, upstream_of, out))
+    result = objective_of(scores)
+    if out.hidden is not None:
+        # A skipped row that turned out NaN must still reach a gradient scaler.
+        out.hidden.masked_fill_(result.by_logprobs.reshape(-1, 1).isnan(), torch.nan)
+    logprobs, entropy = (values.view(tokens.shape).clone() for values in (scores.logprobs, scores.entropy))
+    measured = metrics.measure(result, entropy if with_entropy else None)
+    return result.loss, measured, logprobs, entropy if with_entropy else entropy.new_empty(0), *buffers
+
+
+@loss_sweep.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    head, (tokens, _, _, *rest, with_entropy, wanted) = split_head(arguments)
+    logprobs = head.hidden.new_empty(tokens.shape, dtype=head.accumulator)
+    entropy = logprobs.new_empty(tokens.shape if with_entropy else 0)
+    measured = fake_metrics(logprobs, BatchArgs(*rest), with_entropy)
+    return logprobs.new_empty(()), measured, logprobs, entropy, *head.new_gradients(wanted)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    wanted, dtypes = inputs[-1], [None if tensor is None else tensor.dtype for tensor in inputs[:4]]
+    if any(needed and not want for needed, want in zip(ctx.needs_input_grad, wanted, strict=False)):
+        raise ValueError(f"wanted is {wanted}; expected True for each of the head's tensors that requires grad")
+    save(ctx, [*output[4:], dtypes], constant_outputs=output[1:])
+
+
+def _backward(ctx: Any, by_loss: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    *gradients, dtypes = restore(ctx)
+    if by_loss is None:
+        return pad_gradients(ctx, [])
+    # A second [V, H] is avoided wherever nothing will read the first again. A tracer's tensors are subclasses.
+    multiply = Tensor.mul_ if type(gradients[0]) is Tensor and not graph_is_kept() else Tensor.mul
+    # The scale comes before the cast, or a gradient scaler could not save small gradients.
+    scaled = [
+        multiply(gradient, by_loss).to(dtype) if needed else None
+        for gradient, dtype, needed in zip(gradients, dtypes, ctx.needs_input_grad, strict=False)
+    ]
+    return pad_gradients(ctx, scaled)
+
+
+loss_sweep.register_autograd(_backward, setup_context=_setup)

@@ -1,0 +1,25 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Inductor's cache does not notice an edited backward formula.
+    cache = tempfile.TemporaryDirectory(prefix="grpo-ops-inductor-", ignore_cleanup_errors=True)
+    config.add_cleanup(cache.cleanup)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    torch.set_num_threads(1)  # the tests are small, and run one process per core
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
