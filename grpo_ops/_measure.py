@@ -1,0 +1,122 @@
+"""Time and peak memory of a function, on a CPU or an accelerator."""
+
+import ctypes
+import gc
+import json
+import os
+import platform
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+MIB = 2**20
+Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Timing:
+    samples: tuple[float, ...]  # seconds
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The slowest sample minus the fastest, as a share of the median."""
+        return (max(self.samples) - min(self.samples)) / self.median
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def time_once(work: Work, device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def time_interleaved(
+    variants: Mapping[str, Work], device: torch.device, *, rounds: int = 5, warmup: int = 1
+) -> dict[str, Timing]:
+    """Runs the variants in turn, so that a drift in the machine's speed reaches all of them alike."""
+    names = list(variants)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(warmup + rounds):
+        # Each variant inherits the caches and the heap of the one before it, so the order alternates.
+        for name in reversed(names) if number % 2 else names:
+            samples[name].append(time_once(variants[name], device))
+    return {name: Timing(tuple(seconds[warmup:])) for name, seconds in samples.items()}
+
+
+def peak_memory(work: Work, device: torch.device) -> int:
+    """The most bytes that `work` holds at once, beyond those held before. Run it once first, to load its code.
+
+    On a CPU under Linux this is the process's resident memory, so the buffers of BLAS and of the heap count too.
+    Elsewhere it is `peak_allocated`.
+    """
+    gc.collect()
+    if device.type != "cpu" or not _reset_resident_peak():
+        return peak_allocated(work, device)
+    before = _resident("VmRSS")
+    work()
+    return max(0, _resident("VmHWM") - before)
+
+
+def peak_allocated(work: Work, device: torch.device) -> int:
+    """The same, counting only tensors. It does not vary from run to run."""
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        before = torch.accelerator.memory_allocated(device)
+        work()
+        return torch.accelerator.max_memory_allocated(device) - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True, acc_events=True) as profiler:
+        work()
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "trace.json")
+        profiler.export_chrome_trace(str(path))
+        events = json.loads(path.read_text())["traceEvents"]
+    held = peak = 0
+    for event in sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"]):
+        held += event["args"]["Bytes"]
+        peak = max(peak, held)
+    return peak
+
+
+def describe_hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return str(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    name, threads = model[1] if model else platform.machine(), torch.get_num_threads()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' * (threads > 1)}"
+
+
+def _reset_resident_peak() -> bool:
+    if platform.libc_ver()[0] != "glibc" or not os.access("/proc/self/clear_refs", os.W_OK):
+        return False
+    # Freed memory that the heap still holds would be reused unseen.
+    ctypes.CDLL(None).malloc_trim(0)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def _resident(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
