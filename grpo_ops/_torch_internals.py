@@ -51,3 +51,14 @@ def inductor(graph_module: torch.fx.GraphModule, example_inputs: list[Any], **se
 
     patches = {**list_mode_options(settings.get("mode") or "default"), **(settings.get("options") or {})}
     return compile_fx(graph_module, example_inputs, config_patches=patches)
+
+
+def active_flop_registries() -> list[dict[Any, Any]]:
+    """The formulas of each `FlopCounterMode` that is active on this thread."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    counters = [getattr(mode, "counter", None) for mode in modes]
+    return [counter.flop_registry for counter in counters if counter is not None and hasattr(counter, "flop_registry")]
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return torch._subclasses.fake_tensor.is_fake(tensor)
