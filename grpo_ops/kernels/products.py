@@ -1,6 +1,8 @@
 """Matrix products and scatters that accumulate in fp32, and the buffers that they reuse."""
 
+import functools
 import math
+import warnings
 
 import torch
 from torch import Tensor
@@ -21,12 +23,44 @@ class Workspace:
         return self._buffers[key][:size].view(shape)
 
 
+def multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether BLAS takes half-precision operands of this dtype for an fp32 result."""
+    if device.type != "cuda" or dtype not in (torch.float16, torch.bfloat16):
+        return False
+    if dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return False  # PyTorch then refuses an fp32 result
+    return _has_mixed_product(device, dtype)
+
+
+@functools.cache
+def _has_mixed_product(device: torch.device, dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    # On ROCm it depends on the PyTorch build and its BLAS backend, and only a trial tells.
+    operand = torch.ones((16, 16), dtype=dtype, device=device)
+    out = torch.empty_like(operand, dtype=torch.float32)
+    try:
+        for add in (False, True):
+            _mixed_product(out, operand, operand, add)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        message = f"Products of {dtype} on {device} run in fp32, which is slower, since PyTorch refused: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+def _mixed_product(out: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
+    if add:
+        return torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
+    return torch.mm(left, right, out_dtype=out.dtype, out=out)
+
+
 def multiply_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> Tensor:
     """`out = left @ right`, or `out += left @ right`, never rounded to the operands' dtype."""
-    if left.dtype != out.dtype and out.is_cuda:
-        if add:
-            return torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
-        return torch.mm(left, right, out_dtype=out.dtype, out=out)
+    if left.dtype == right.dtype and out.dtype == torch.float32 and multiplies_into_fp32(out.device, left.dtype):
+        return _mixed_product(out, left, right, add)
     left, right = left.to(out.dtype), right.to(out.dtype)
     return torch.addmm(out, left, right, out=out) if add else torch.mm(left, right, out=out)
 

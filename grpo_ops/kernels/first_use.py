@@ -1,0 +1,109 @@
+"""Compares a route with the PyTorch sweep in fp64, on small problems that reach each of the kernels' branches."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from grpo_ops.kernels import statistics
+from grpo_ops.kernels.head import Head, Rows
+from grpo_ops.kernels.products import Workspace
+from grpo_ops.kernels.route import Block, Keep, Route, Sums
+from grpo_ops.kernels.torch_route import TorchRoute
+
+_CPU = torch.device("cpu")
+_FP32_TOLERANCE = 2e-4  # logits reach 300 here, where fp32 has steps of 3e-5
+
+
+class MismatchError(Exception):
+    pass
+
+
+def check_route(route: Route, device: torch.device, dtype: torch.dtype) -> None:
+    # Triton compiles other code, vectorised and pipelined, for the aligned sizes that real heads have.
+    for awkward in (False, True):
+        exact = _problem(awkward)
+        block = _converted(exact, route, device, dtype)
+        floor = statistics.empty_sums(block.rows).shift
+        found, expected = _results(route, block, floor), _results(TorchRoute(), exact, floor.to(_CPU).double())
+        compare_results(found, expected, block.rows.hidden.dtype)
+
+
+def compare_results(found: dict[str, Tensor], expected: dict[str, Tensor], tile_dtype: torch.dtype) -> None:
+    for name, values in expected.items():
+        if values.ndim == 2 and name != "logits":  # rounded at most twice, and judged beside the row's largest
+            allowed = (_FP32_TOLERANCE + torch.finfo(tile_dtype).eps) * values.abs().amax(1, keepdim=True) + 1e-30
+        else:
+            allowed = _FP32_TOLERANCE + 1e-6 * values.abs()
+        wrong = ~((found[name] - values).abs() <= allowed)
+        if wrong.any():
+            where = tuple(wrong.nonzero()[0].tolist())
+            raise MismatchError(
+                f"{int(wrong.sum())} of the {wrong.numel()} {name} are wrong: at {where} it gave "
+                f"{found[name][where]:.7g} for {values[where]:.7g}"
+            )
+
+
+def _problem(awkward: bool) -> Block:
+    """Its products are exact in every dtype, TF32 included."""
+    generator = torch.Generator(_CPU).manual_seed(0)
+    count, width, sizes = (37, 531, (75, 5)) if awkward else (131, 528, (320,))
+
+    def integers(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=generator, device=_CPU)
+
+    weights = tuple(integers(-4, 5, width, size).double() / 8 for size in sizes)
+    hidden = integers(-4, 5, count, sum(sizes)).double() / 8
+    targets = integers(0, width, count)
+    targets[:2] = torch.tensor([0, width - 1], device=_CPU)
+    head = Head(weights, None, 1.0, None, torch.float64)
+    hidden[2::5] = head.weight_rows(targets[2::5])  # nearly certain targets
+    hidden[3::5] *= 32  # unlikely ones
+    row_scale = None
+    if awkward:
+        head = replace(head, bias=integers(-8, 9, width).double() / 4, scale=0.75, softcap=30.0)
+        row_scale = integers(2, 9, count).double() / 4
+    target_logits = head.finish_(head.products_at(hidden, targets[:, None])[:, 0])
+    targets[4::7], target_logits[4::7] = -1, 0
+    return Block(Rows(hidden, targets, target_logits, row_scale), head, Workspace(_CPU))
+
+
+def _converted(exact: Block, route: Route, device: torch.device, dtype: torch.dtype) -> Block:
+    def vector(values: Tensor | None) -> Tensor | None:
+        return None if values is None else values.to(device, torch.float32)
+
+    head = replace(exact.head, weights=tuple(weight.to(device, dtype) for weight in exact.head.weights), dtype=dtype)
+    operand, rows = route.operand_dtype(head), exact.rows
+    head = replace(head, weights=tuple(weight.to(operand) for weight in head.weights), bias=vector(head.bias))
+    target_logits = rows.target_logits.to(device, torch.float32)
+    rows = Rows(rows.hidden.to(device, operand), rows.targets.to(device), target_logits, vector(rows.row_scale))
+    return Block(rows, head, Workspace(device))
+
+
+def _results(route: Route, block: Block, floor: Tensor) -> dict[str, Tensor]:
+    """All that a route computes, in forms that do not depend on its choice of shift."""
+    rows, dtype = block.rows, block.head.accumulator
+    probabilities, gradient = (rows.hidden.new_full(block.shape, math.nan) for _ in range(2))
+    logits = torch.full_like(probabilities, math.nan, dtype=dtype)
+    sums = route.sweep(block, floor, Keep.PROBABILITIES, probabilities, True)
+    results = normalised(sums, probabilities)
+    for keep, out in ((Keep.NOTHING, None), (Keep.LOGITS, logits)):
+        if not torch.equal(route.sweep(block, floor, keep, out, True).total.nan_to_num(), sums.total.nan_to_num()):
+            raise MismatchError(f"its sums change when it keeps {keep.name.lower()}")
+
+    is_target = torch.arange(block.head.width, device=logits.device) == rows.targets[:, None]
+    results["logits"] = logits.masked_fill(is_target, 0)
+    peak = (logits if rows.row_scale is None else logits * rows.row_scale[:, None]).masked_fill(is_target, -math.inf)
+    ones = torch.ones_like(sums.shift)
+    route.differentiate(block, logits, peak.amax(1), ones / 2, ones / -4, gradient)
+    results["entropy gradients"] = gradient
+    return {name: values.to(_CPU).double() for name, values in results.items()}
+
+
+def normalised(sums: Sums, probabilities: Tensor) -> dict[str, Tensor]:
+    return {
+        "log-sums": sums.shift + sums.total.log(),
+        "mean logits": sums.shift + sums.moment / sums.total,
+        "probabilities": probabilities / sums.total[:, None],
+    }

@@ -1,0 +1,1 @@
+"""The two Triton routes. Importing any module here imports Triton."""

@@ -1,0 +1,64 @@
+"""From a tile of logits to the tile of a gradient that includes the entropy's."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from grpo_ops.kernels.route import Block
+from grpo_ops.kernels.triton import runtime
+from grpo_ops.kernels.triton.arguments import ROW_VECTORS, VARYING, row_arguments, tail_arguments
+from grpo_ops.kernels.triton.elementwise import VANISHING, exp, load_rows, store_rounded, times_slope, without_targets
+
+_ROWS, _COLUMNS = (32, 512) if runtime.INTERPRETED else (1, 2048)
+
+
+@triton.jit(
+    do_not_specialize=VARYING, do_not_specialize_on_alignment=[*ROW_VECTORS, "shift_ptr", "constant_ptr", "linear_ptr"]
+)
+def differentiate_kernel(
+    logits_ptr: tl.tensor,  # [count, width]
+    out_ptr: tl.tensor,  # [count, width]
+    shift_ptr: tl.tensor,
+    constant_ptr: tl.tensor,
+    linear_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    count: tl.tensor,
+    start: tl.tensor,
+    width: tl.tensor,
+    softcap: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    blocks = (width + COLUMNS - 1) // COLUMNS
+    rows = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    live = rows < count
+    offsets = rows[:, None] * width + columns[None, :]
+    inside = live[:, None] & (columns < width)[None, :]
+
+    targets, row_scale = load_rows(targets_ptr, row_scale_ptr, rows, live, start)
+    shift = tl.load(shift_ptr + rows, mask=live, other=0.0)
+    constant = tl.load(constant_ptr + rows, mask=live, other=0.0)
+    linear = tl.load(linear_ptr + rows, mask=live, other=0.0)
+    logits = tl.load(logits_ptr + offsets, mask=inside, other=0.0)
+    exponents = without_targets(logits, row_scale, columns, width, targets) - shift[:, None]
+    gradient = exp(exponents) * (constant[:, None] + linear[:, None] * tl.maximum(exponents, VANISHING))
+    store_rounded(out_ptr + offsets, times_slope(gradient, logits, softcap), inside)
+
+
+def differentiate(block: Block, logits: Tensor, shift: Tensor, constant: Tensor, linear: Tensor, out: Tensor) -> None:
+    count, width = block.shape
+    runtime.launch(
+        differentiate_kernel,
+        triton.cdiv(count, _ROWS) * triton.cdiv(width, _COLUMNS),
+        logits.device,
+        logits,
+        out,
+        *(vector.contiguous() for vector in (shift, constant, linear)),
+        *row_arguments(block),
+        tail_arguments(block)[-1],
+        ROWS=_ROWS,
+        COLUMNS=_COLUMNS,
+        num_warps=4,
+    )

@@ -1,0 +1,84 @@
+"""The arithmetic that the kernels share. `softcap`, `bias_ptr` and `row_scale_ptr` may be None."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from grpo_ops.kernels import route
+from grpo_ops.kernels.triton import runtime
+
+INTERPRETED = tl.constexpr(runtime.INTERPRETED)
+KEEP_PROBABILITIES = tl.constexpr(route.Keep.PROBABILITIES.value)
+KEEP_LOGITS = tl.constexpr(route.Keep.LOGITS.value)
+FP16_HEADROOM = tl.constexpr(route.FP16_HEADROOM)
+LOWEST = tl.constexpr(-(2 - 2**-23) * 2.0**127)  # of finite fp32 numbers
+VANISHING = tl.constexpr(-1e4)  # its exp is 0, and unlike -inf it can be multiplied by 0
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Without branches, and right to a few ulp. The hardware's has 11 bits, and libdevice's cannot be interpreted."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    decay = tl.exp2(tl.abs(x) * (-2 * _LOG2_E))
+    size = (1 - decay) / (1 + decay)
+    return tl.where(square < 1 / 16, series, tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def to_logits(
+    products: tl.tensor, columns: tl.tensor, width: tl.tensor, bias_ptr: tl.tensor, scale: tl.tensor, softcap: tl.tensor
+) -> tl.tensor:
+    """With a softcap, `scale` is already divided by it."""
+    if bias_ptr is not None:
+        products += tl.load(bias_ptr + columns, mask=columns < width, other=0.0)[None, :]
+    logits = products * scale
+    if softcap is not None:
+        logits = tanh(logits) * softcap
+    return logits
+
+
+@triton.jit
+def times_slope(values: tl.tensor, logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    if softcap is not None:
+        ratio = logits * (1 / softcap)
+        values *= 1 - ratio * ratio
+    return values
+
+
+@triton.jit
+def load_rows(
+    targets_ptr: tl.tensor, row_scale_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, start: tl.tensor
+) -> tuple:
+    """Each row's target among the tile's columns, and its scale."""
+    targets = (tl.load(targets_ptr + rows, mask=live, other=-1) - start).to(tl.int32)
+    if row_scale_ptr is None:
+        row_scale = tl.full(rows.shape, 1.0, tl.float32)
+    else:
+        row_scale = tl.load(row_scale_ptr + rows, mask=live, other=1.0)
+    return targets, row_scale
+
+
+@triton.jit
+def without_targets(
+    logits: tl.tensor, row_scale: tl.tensor, columns: tl.tensor, width: tl.tensor, targets: tl.tensor
+) -> tl.tensor:
+    """Applies the row scale, and puts -inf at each row's target and past the last column."""
+    counted = (columns < width)[None, :] & (columns[None, :] != targets[:, None])
+    return tl.where(counted, logits * row_scale[:, None], -float("inf"))
+
+
+@triton.jit
+def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
+        # The interpreter truncates to bf16, where a device rounds to nearest even.
+        bits = values.to(tl.uint32, bitcast=True)
+        values = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)

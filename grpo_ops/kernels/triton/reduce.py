@@ -1,0 +1,107 @@
+"""The row kernel: from a tile of products to each row's sums, and the tile that `Keep` asks for."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from grpo_ops.kernels.route import Block, Keep, Sums
+from grpo_ops.kernels.triton import runtime
+from grpo_ops.kernels.triton.arguments import ROW_VECTORS, VARYING, keep_arguments, row_arguments, tail_arguments
+from grpo_ops.kernels.triton.elementwise import (
+    FP16_HEADROOM,
+    KEEP_LOGITS,
+    KEEP_PROBABILITIES,
+    VANISHING,
+    exp,
+    load_rows,
+    store_rounded,
+    times_slope,
+    to_logits,
+    without_targets,
+)
+
+# The interpreter runs one program at a time, at a cost that hardly depends on its size.
+_ROWS, _COLUMNS = (32, 512) if runtime.INTERPRETED else (1, 2048)
+
+
+@triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=[*ROW_VECTORS, "floor_ptr"])
+def reduce_kernel(
+    products_ptr: tl.tensor,  # [count, width]
+    floor_ptr: tl.tensor,
+    sums_ptr: tl.tensor,  # [3, count]
+    targets_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    count: tl.tensor,
+    start: tl.tensor,
+    width: tl.tensor,
+    bias_ptr: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    probabilities_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    keep: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = rows < count
+    targets, row_scale = load_rows(targets_ptr, row_scale_ptr, rows, live, start)
+    shift = tl.load(floor_ptr + rows, mask=live, other=0.0)
+    total = tl.full((ROWS,), 0.0, tl.float32)
+    moment = tl.full((ROWS,), 0.0, tl.float32)
+
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        offsets = rows[:, None] * width + columns[None, :]
+        inside = live[:, None] & (columns < width)[None, :]
+        products = tl.load(products_ptr + offsets, mask=inside, other=0.0)
+        logits = to_logits(products, columns, width, bias_ptr, scale, softcap)
+        if keep == KEEP_LOGITS:
+            tl.store(logits_ptr + offsets, logits, mask=inside)
+        scaled = without_targets(logits, row_scale, columns, width, targets)
+        peak = tl.max(scaled, 1)
+        if probabilities_ptr.dtype.element_ty == tl.float16:
+            peak -= FP16_HEADROOM
+        raised = tl.maximum(shift, peak)
+        gap = tl.maximum(shift - raised, VANISHING)
+        decay = exp(gap)
+        shift = raised
+        exponents = scaled - shift[:, None]
+        powers = exp(exponents)
+        moment = (moment + total * gap) * decay + tl.sum(powers * tl.maximum(exponents, VANISHING), 1)
+        total = total * decay + tl.sum(powers, 1)
+
+    tl.store(sums_ptr + rows, shift, mask=live)
+    tl.store(sums_ptr + rows + count, total, mask=live)
+    tl.store(sums_ptr + rows + count + count, moment, mask=live)
+
+    if keep == KEEP_PROBABILITIES:
+        for first in range(0, width, COLUMNS):
+            columns = first + tl.arange(0, COLUMNS)
+            offsets = rows[:, None] * width + columns[None, :]
+            inside = live[:, None] & (columns < width)[None, :]
+            products = tl.load(products_ptr + offsets, mask=inside, other=0.0)
+            logits = to_logits(products, columns, width, bias_ptr, scale, softcap)
+            powers = exp(without_targets(logits, row_scale, columns, width, targets) - shift[:, None])
+            store_rounded(probabilities_ptr + offsets, times_slope(powers, logits, softcap), inside)
+
+
+def reduce(block: Block, products: Tensor, floor: Tensor, keep: Keep, out: Tensor | None) -> Sums:
+    count = len(block.rows)
+    sums = torch.empty((3, count), dtype=torch.float32, device=products.device)
+    runtime.launch(
+        reduce_kernel,
+        triton.cdiv(count, _ROWS),
+        products.device,
+        products,
+        floor.contiguous(),
+        sums,
+        *row_arguments(block),
+        *tail_arguments(block),
+        *keep_arguments(block, keep, out),
+        ROWS=_ROWS,
+        COLUMNS=_COLUMNS,
+        num_warps=4,
+    )
+    return Sums(*sums)
