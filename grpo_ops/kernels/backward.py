@@ -8,6 +8,8 @@ from torch.profiler import record_function
 
 from grpo_ops.kernels import forward, statistics
 from grpo_ops.kernels.head import Head, Rows
+from grpo_ops.kernels.pages import prefer_huge_pages
+from grpo_ops.kernels.phases import head_phase, phase
 from grpo_ops.kernels.plan import Plan
 from grpo_ops.kernels.products import add_rows_, multiply_into, multiply_scaled_into
 from grpo_ops.kernels.route import Block, Keep
@@ -32,6 +34,7 @@ def score_and_differentiate(
     out: Gradients,  # in the accumulator dtype
 ) -> Tensor:
     """Scores a chunk, learns its coefficients, and takes every gradient from the same tiles. Returns the scores."""
+    _prepare(out.parameters)
     stacked, started = forward.new_scores(plan), False
     for chunk in plan.chunks(len(index), keep, whole_rows=True):
         rows, front = plan.rows(index[chunk]), min(needed, chunk.stop) - chunk.start
@@ -65,6 +68,7 @@ def score_and_differentiate(
 
 def recompute(plan: Plan, index: Tensor, scores: Scores, upstream: Upstream, out: Gradients) -> None:
     """Gradients of the rows `index`, in any dtype. The vocabulary is the outer loop, so no fp32 [V, H] is needed."""
+    _prepare(out.parameters)
     keep = Keep.PROBABILITIES if upstream.entropy is None else Keep.LOGITS
     chunks = []
     for chunk in plan.chunks(len(index), keep):
@@ -82,7 +86,7 @@ def recompute(plan: Plan, index: Tensor, scores: Scores, upstream: Upstream, out
         for number, (_, rows, gradient, d_hidden) in enumerate(chunks):
             block = Block(rows, head, plan.workspace)
             tile = plan.workspace.take(keep.name, block.shape, plan.dtype_of(keep))
-            with record_function("grpo_ops/rescore"):
+            with head_phase("rescore", len(rows), head):
                 shift = plan.route.sweep(block, gradient.shift, keep, tile, False).shift
             _spread(plan, block, tile, shift, gradient, d_hidden, exact, add=number > 0)
             add_selected_columns(head, exact, rows.hidden, rows.targets, gradient.target)
@@ -105,7 +109,7 @@ def add_selected_columns(
 
 
 def _score_and_keep(plan: Plan, rows: Rows, entropy: bool, keep: Keep) -> tuple[Scores, list[tuple[Tensor, Tensor]]]:
-    kept = plan.workspace.take("kept", (plan.head.width * len(rows),), plan.dtype_of(keep))
+    kept = prefer_huge_pages(plan.workspace.take("kept", (plan.head.width * len(rows),), plan.dtype_of(keep)))
     tiles: list[tuple[Tensor, Tensor]] = []
 
     def place(block: Block) -> Tensor:
@@ -146,13 +150,13 @@ def _spread(
         plan.route.differentiate(block, logits, shift, gradient.constant, gradient.linear, tile)
     factor, head = gradient.factor_at(shift), block.head
     if d_hidden is not None:
-        with record_function("grpo_ops/hidden_gradient"):
+        with head_phase("hidden_gradient", len(tile), head):
             for part, weight in zip(head.split(d_hidden), head.weights, strict=True):
                 product = plan.workspace.take("hidden product", part.shape, part.dtype)
                 part.addcmul_(multiply_into(product, tile, weight, add=False), factor[:, None])
     for destination, operand in zip(parameters, _operands(head, block.rows.hidden), strict=True):
         if destination is not None:
-            with record_function("grpo_ops/weight_gradient"):
+            with phase("weight_gradient", *block.shape, operand.shape[1]):
                 multiply_scaled_into(destination, tile.T, operand, factor, add=add)
 
 
@@ -165,6 +169,12 @@ def _accumulator_for(plan: Plan, number: int, final: Tensor | None) -> Tensor | 
     if final is None or final.dtype == plan.head.accumulator:
         return final
     return plan.workspace.take(f"gradient {number}", final.shape, plan.head.accumulator)
+
+
+def _prepare(parameters: Sequence[Tensor | None]) -> None:
+    for part in parameters:
+        if part is not None:
+            prefer_huge_pages(part)
 
 
 def _zero(parameters: Sequence[Tensor | None]) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from grpo_ops.kernels import statistics
 from grpo_ops.kernels.head import Rows
+from grpo_ops.kernels.phases import head_phase
 from grpo_ops.kernels.plan import Plan
 from grpo_ops.kernels.products import multiply_into
 from grpo_ops.kernels.route import Block, Keep, Sums
@@ -50,7 +50,7 @@ def sweep_rows(
     for head in plan.tiles():
         block = Block(rows, head, plan.workspace)
         out = None if place is None else place(block)
-        with record_function("grpo_ops/score"):
+        with head_phase("score", len(rows), head):
             tile_sums = plan.route.sweep(block, sums.shift, keep, out, entropy)
         if visit is not None and out is not None:
             visit(block, out, sums.shift, tile_sums.shift)
@@ -61,12 +61,14 @@ def sweep_rows(
 def _score_with_jacobian(plan: Plan, rows: Rows, entropy: bool, front: int) -> tuple[Scores, Tensor]:
     """Accumulates the probability-weighted sum of the weights as flash attention does its output."""
     weighted = torch.zeros_like(rows.hidden[:front], dtype=plan.head.accumulator)
+    if weighted.is_cpu and front <= 256:
+        weighted = weighted.T.contiguous().T  # with few rows, BLAS is faster on a column-major result
 
     def place(block: Block) -> Tensor:
         return plan.workspace.take("tile", block.shape, plan.operand_dtype)
 
     def visit(block: Block, tile: Tensor, floor: Tensor, shift: Tensor) -> None:
-        with record_function("grpo_ops/hidden_gradient"):
+        with head_phase("hidden_gradient", front, block.head):
             weighted.mul_((floor - shift)[:front, None].exp_())
             for part, weight in zip(block.head.split(weighted), block.head.weights, strict=True):
                 multiply_into(part, tile[:front], weight, add=True)
@@ -76,4 +78,4 @@ def _score_with_jacobian(plan: Plan, rows: Rows, entropy: bool, front: int) -> t
     gradient = statistics.product_gradient(scores[:front], Upstream(ones), rows, plan.head)
     weighted.mul_(gradient.factor_at(sums.shift[:front])[:, None])
     weighted.addcmul_(plan.head.weight_rows(rows.targets), gradient.target[:, None])
-    return scores, plan.head.sum_over_ranks(weighted)
+    return scores, plan.head.sum_over_ranks(weighted.contiguous())

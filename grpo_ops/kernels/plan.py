@@ -8,10 +8,13 @@ from torch import Tensor
 
 from grpo_ops.kernels.head import Head, Rows
 from grpo_ops.kernels.options import KernelOptions
+from grpo_ops.kernels.phases import tally
 from grpo_ops.kernels.products import Workspace
 from grpo_ops.kernels.route import Keep, Route
 
-_DEFAULT_WORKSPACE_BYTES = 2**30
+# A CPU's products reach full speed at 512 rows, whose fp32 probabilities fit in this for a vocabulary of 160,000.
+_CPU_WORKSPACE_BYTES = 320 * 2**20
+_DEVICE_WORKSPACE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,11 @@ def even_slices(count: int, most: int, multiple: int = 1) -> list[slice]:
 class Plan:
     def __init__(self, problem: Problem, route: Route, options: KernelOptions) -> None:
         self.problem, self.head, self.route = problem, problem.head, route
+        tally.flops = 0
         self.workspace = Workspace(self.head.device)
         self.operand_dtype = route.operand_dtype(self.head)
-        self._budget = options.workspace_bytes or _DEFAULT_WORKSPACE_BYTES
+        default_budget = _CPU_WORKSPACE_BYTES if self.head.device.type == "cpu" else _DEVICE_WORKSPACE_BYTES
+        self._budget = options.workspace_bytes or default_budget
 
         # Ranks exchange sums once per chunk, so the chunks must not depend on this rank's share of the columns.
         shard = self.head.shard

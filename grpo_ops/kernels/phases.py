@@ -1,0 +1,24 @@
+"""The phases of a sweep: each is one product with the head, labelled in traces and counted."""
+
+import threading
+
+from torch.profiler import record_function
+
+from grpo_ops.kernels.head import Head
+
+
+class _Tally(threading.local):
+    flops = 0
+
+
+tally = _Tally()  # of this thread's latest sweep; each new `Plan` resets it
+
+
+def phase(name: str, rows: int, columns: int, depth: int) -> record_function:
+    tally.flops += 2 * rows * columns * depth
+    return record_function(f"grpo_ops/{name}")
+
+
+def head_phase(name: str, rows: int, head: Head) -> record_function:
+    """A product with all of the head's weight blocks."""
+    return phase(name, rows, head.width, sum(weight.shape[1] for weight in head.weights))
