@@ -5,6 +5,7 @@ from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.logprobs import selective_log_softmax
 from grpo_ops.loss import LossOutput, grpo_loss, loss_from_logprobs
 from grpo_ops.losses.config import LossConfig
+from grpo_ops.tracing import profile
 
 __all__ = [
     "KernelOptions",
@@ -13,5 +14,6 @@ __all__ = [
     "defer_logits",
     "grpo_loss",
     "loss_from_logprobs",
+    "profile",
     "selective_log_softmax",
 ]

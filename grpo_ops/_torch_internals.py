@@ -62,3 +62,17 @@ def active_flop_registries() -> list[dict[Any, Any]]:
 
 def is_fake(tensor: Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """The device, dtype, non_blocking flag and memory format that `Tensor.to` was given."""
+    return torch._C._nn._parse_to(*args, **kwargs)
+
+
+def sets_grad_mode(function: Any) -> bool:
+    """Whether this is how Dynamo's graphs enter and leave `no_grad`."""
+    return function is torch._C._set_grad_enabled
+
+
+def profiler_is_running() -> bool:
+    return torch.autograd._profiler_enabled()

@@ -69,6 +69,7 @@ def score_and_differentiate(
 def recompute(plan: Plan, index: Tensor, scores: Scores, upstream: Upstream, out: Gradients) -> None:
     """Gradients of the rows `index`, in any dtype. The vocabulary is the outer loop, so no fp32 [V, H] is needed."""
     _prepare(out.parameters)
+    plan.narrow_for_gradients()
     keep = Keep.PROBABILITIES if upstream.entropy is None else Keep.LOGITS
     chunks = []
     for chunk in plan.chunks(len(index), keep):

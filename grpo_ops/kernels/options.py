@@ -16,7 +16,7 @@ class KernelOptions(Settings):
             `"triton_rows"` BLAS tiles with a Triton row kernel, and `"triton"` whichever of the two suits the device.
         row_tile: Most tokens scored at a time.
         column_tile: Most vocabulary entries scored at a time.
-        workspace_bytes: Bound on the memory held for tiles of logits and probabilities.
+        workspace_bytes: Bound on the memory held for tiles of logits and probabilities: 320 MiB on a CPU, else 1 GiB.
         recompute: Take a trainable head's gradient from a second sweep: one more product, the least memory.
     """
 

@@ -6,6 +6,8 @@ from torch.profiler import record_function
 
 from grpo_ops.kernels.head import Head
 
+PHASE_PREFIX = "grpo_ops/"
+
 
 class _Tally(threading.local):
     flops = 0
@@ -16,7 +18,7 @@ tally = _Tally()  # of this thread's latest sweep; each new `Plan` resets it
 
 def phase(name: str, rows: int, columns: int, depth: int) -> record_function:
     tally.flops += 2 * rows * columns * depth
-    return record_function(f"grpo_ops/{name}")
+    return record_function(PHASE_PREFIX + name)
 
 
 def head_phase(name: str, rows: int, head: Head) -> record_function:

@@ -15,6 +15,7 @@ from grpo_ops.kernels.route import Keep, Route
 # A CPU's products reach full speed at 512 rows, whose fp32 probabilities fit in this for a vocabulary of 160,000.
 _CPU_WORKSPACE_BYTES = 320 * 2**20
 _DEVICE_WORKSPACE_BYTES = 2**30
+_WIDEST_GRADIENT_TILE = 16384
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Plan:
         self._row_tile = options.row_tile or rows
         widest = max(1, self._budget // self._bytes_per_element(Keep.LOGITS) // min(self._row_tile, 64))
         self._column_tile = min(options.column_tile or columns, self._planned_width, widest)
+
+    def narrow_for_gradients(self) -> None:
+        """Keeps a tile's fp32 weight gradient small too, where a route's tile would be the whole vocabulary."""
+        fitting = self._budget // max(1, self.problem.hidden.shape[1] * self.head.accumulator.itemsize)
+        self._column_tile = min(self._column_tile, _WIDEST_GRADIENT_TILE, max(128, fitting - fitting % 128))
 
     def dtype_of(self, keep: Keep) -> torch.dtype:
         return self.head.accumulator if keep is Keep.LOGITS else self.operand_dtype

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops.kernels.head import Head
+from grpo_ops.kernels.products import multiplies_into_fp32
 from grpo_ops.kernels.route import FP16_HEADROOM, Block, Keep, Route, Sums
 
 _LOG2_E = math.log2(math.e)
@@ -15,8 +16,7 @@ class TorchRoute(Route):
     name = "torch"
 
     def operand_dtype(self, head: Head) -> torch.dtype:
-        # Only CUDA multiplies half-precision operands into an fp32 result.
-        return head.dtype if head.device.type == "cuda" else head.accumulator
+        return head.dtype if multiplies_into_fp32(head.device, head.dtype) else head.accumulator
 
     def tile_shape(self, head: Head) -> tuple[int, int]:
         return (1024, 2048) if head.device.type == "cpu" else (2048, 8192)
