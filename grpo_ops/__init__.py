@@ -1,6 +1,8 @@
 """The GRPO loss and selective log-softmax as PyTorch custom ops that never build the logits."""
 
+from grpo_ops.compilation.compile import compile, uncompile
 from grpo_ops.deferred.defer import defer_logits
+from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.logprobs import selective_log_softmax
 from grpo_ops.loss import LossOutput, grpo_loss, loss_from_logprobs
@@ -8,12 +10,15 @@ from grpo_ops.losses.config import LossConfig
 from grpo_ops.tracing import profile
 
 __all__ = [
+    "DeferredLogits",
     "KernelOptions",
     "LossConfig",
     "LossOutput",
+    "compile",
     "defer_logits",
     "grpo_loss",
     "loss_from_logprobs",
     "profile",
     "selective_log_softmax",
+    "uncompile",
 ]

@@ -1,0 +1,1 @@
+"""Makes a model's head return deferred logits."""

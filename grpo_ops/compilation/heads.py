@@ -1,0 +1,147 @@
+"""Finds a model's head, and catches the vocabulary product inside the head's own forward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from grpo_ops._validation import FLOAT_DTYPES
+from grpo_ops.deferred.defer import defer_linear, defer_opaque
+from grpo_ops.deferred.roots import Policy
+from grpo_ops.deferred.tensor import DeferredLogits, is_plainly_deferred, recorded
+from grpo_ops.ops.arguments import product_dtype
+from grpo_ops.ops.registration import without_autocast
+
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def find_head(model: nn.Module) -> nn.Module | None:
+    try:
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        head = None
+    head = head if isinstance(head, nn.Module) else getattr(model, "lm_head", None)
+    return head if isinstance(head, nn.Module) else None
+
+
+def vocabulary_size(head: nn.Module) -> int | None:
+    """What the head says its width is. A wrapper or a stack of layers is as wide as its last layer."""
+    for module in (head, *reversed(list(head.modules()))):
+        if isinstance(size := getattr(module, "out_features", None), int):
+            return size
+    return None
+
+
+def has_packed_weights(module: nn.Module) -> bool:
+    tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    return any(tensor.ndim > 0 and tensor.dtype not in FLOAT_DTYPES for tensor in tensors)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """A head's own code, to be run on a few rows at a time under the autocast state that it first ran in."""
+
+    function: Callable[..., Tensor]
+    autocast_dtype: torch.dtype | None
+
+    @classmethod
+    def of(cls, function: Callable[..., Tensor], hidden: Tensor) -> "_Replay":
+        device = hidden.device.type
+        enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        return cls(function, torch.get_autocast_dtype(device) if enabled else None)
+
+    def __call__(self, hidden: Tensor, *parameters: Tensor) -> Tensor:
+        dtype, device = self.autocast_dtype, hidden.device
+        with without_autocast(device) if dtype is None else torch.autocast(device.type, dtype):
+            return self.function(hidden, *parameters)
+
+
+class HeadCapture(TorchFunctionMode):
+    """While it is active, a product of `hidden`'s rows with the vocabulary gives deferred logits."""
+
+    def __init__(self, hidden: Tensor, width: int | None, options: str, policy: Policy) -> None:
+        super().__init__()
+        self.leading_shape, self.hidden_size = hidden.shape[:-1], hidden.shape[-1]
+        self.width, self.options, self.policy = width, options, policy
+        self.paused = False
+        self.captured: list[DeferredLogits] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs, operands = kwargs or {}, None
+        if function is nn.functional.linear and not self.paused:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            operands = named["input"], named["weight"], named.get("bias")
+        elif function in _MATMULS and not self.paused and len(args) == 2 and args[1].ndim == 2:
+            operands = args[0], args[1].T, None
+        if operands is None or not self._is_vocabulary_product(*operands[:2]):
+            return function(*args, **kwargs)
+        return self._note(self._defer(*operands))
+
+    def _is_vocabulary_product(self, hidden: Tensor, weight: Tensor) -> bool:
+        # DoRA also multiplies its adapter by an identity matrix, which only the leading shape tells apart.
+        rows = hidden.shape[:-1]
+        has_the_rows = rows == self.leading_shape or rows == (self.leading_shape.numel(),)
+        is_wide = weight.ndim == 2 and (self.width is None or weight.shape[0] == self.width)
+        return has_the_rows and is_wide and hidden.dtype in FLOAT_DTYPES and hidden.shape[-1] == weight.shape[1]
+
+    def _defer(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(hidden, DeferredLogits):  # an earlier layer of the head, as wide as the vocabulary
+            hidden = torch.ops.aten.alias(hidden)
+        if type(weight) not in _PLAIN:
+            return self._defer_subclass(hidden, weight, bias)
+        dtypes = {product_dtype(tensor, tensor) for tensor in (hidden, weight)}
+        if len(dtypes) > 1 or hidden.device != weight.device:
+            return nn.functional.linear(hidden, weight, bias)  # raises what the model would have raised
+        return defer_linear(hidden, weight, bias, self.options, self.policy)
+
+    def _defer_subclass(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """A tensor subclass, such as a quantised weight, defines its own product."""
+        if weight.requires_grad and torch.is_grad_enabled():
+            return nn.functional.linear(hidden, weight, bias)
+        head = _Replay.of(lambda rows, *bias: nn.functional.linear(rows, weight, *bias), hidden)
+        parameters = [] if bias is None else [bias]
+        with torch.no_grad():
+            sample = head(_first_row(hidden), *parameters)
+        return defer_opaque(head, hidden, parameters, sample, self.options, self.policy)
+
+    def call_packed(self, module: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        """Runs a layer with packed weights. If it unpacks them for a plain product, that product is deferred."""
+        if self.paused or hidden.shape[:-1] != self.leading_shape or hidden.numel() == 0:
+            return forward(hidden)
+        row = _first_row(hidden)
+        self.paused = True
+        try:
+            with HeadCapture(row, self.width, self.options, Policy()):
+                sample = forward(row.detach().requires_grad_(torch.is_grad_enabled()))
+        finally:
+            self.paused = False
+        if is_plainly_deferred(sample) or self.width not in (None, sample.shape[-1]):
+            return forward(hidden)
+        trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+
+        def call(rows: Tensor, *parameters: Tensor) -> Tensor:
+            return torch.func.functional_call(module, dict(zip(trainable, parameters, strict=True)), (rows,))
+
+        head = _Replay.of(call, hidden)
+        return self._note(defer_opaque(head, hidden, list(trainable.values()), sample, self.options, self.policy))
+
+    def _note(self, logits: Any) -> Any:
+        if isinstance(logits, DeferredLogits):
+            self.captured.append(logits)
+            if logits.shape[-1] <= self.hidden_size:
+                recorded(logits)[1][0].muted = True
+        return logits
+
+    def unmute(self) -> None:
+        """Within the head, a product no wider than the hidden states may be an inner layer, and is built quietly."""
+        for logits in self.captured:
+            for root in recorded(logits)[1]:
+                root.muted = False
+
+
+def _first_row(hidden: Tensor) -> Tensor:
+    return hidden[(slice(1),) * (hidden.ndim - 1)]

@@ -1,0 +1,96 @@
+"""The `forward` and `generate` that a compiled model gets as instance attributes."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from grpo_ops._torch_internals import without_dynamo
+from grpo_ops.compilation.heads import find_head
+from grpo_ops.compilation.interception import ForwardPass, in_forward_pass_of, intercepting
+from grpo_ops.deferred.roots import Policy
+
+STATE = "_grpo_ops"
+_generating: ContextVar[tuple[nn.Module | None, ...]] = ContextVar("grpo_ops_generating", default=())  # their heads
+
+
+@dataclass
+class State:
+    """Lives on the model, so that a copy of the model has its own."""
+
+    previous: dict[str, Any]  # the instance attributes that were overridden; None where there was none
+    policy: Policy = field(default_factory=Policy)
+    options: str = ""
+    enabled: bool = True
+    compiled_blocks: list[nn.Module] = field(default_factory=list)
+
+
+def original(model: nn.Module, name: str) -> Callable[..., Any]:
+    state = vars(model).get(STATE)
+    return (state and state.previous.get(name)) or getattr(type(model), name).__get__(model)
+
+
+@without_dynamo
+def _enter_forward(model: nn.Module, stack: contextlib.ExitStack) -> ForwardPass | None:
+    state = vars(model).get(STATE)
+    if state is None or not state.enabled:
+        return None
+    head = find_head(model)
+    if head is None:
+        raise ValueError(f"This compiled {type(model).__name__} no longer has a head; call grpo_ops.uncompile on it")
+    if head in _generating.get() or in_forward_pass_of(head):
+        return None
+    forward_pass = ForwardPass(head, state.options, state.policy)
+    stack.enter_context(intercepting(forward_pass))
+    return forward_pass
+
+
+def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        forward_pass = _enter_forward(model, stack)
+        output = original(model, "forward")(*args, **kwargs)
+    if forward_pass is not None and not forward_pass.reached_head and getattr(output, "logits", None) is not None:
+        forward_pass.policy.report(f"{type(model).__name__}.forward", "it computes them without calling its head")
+    return output
+
+
+def generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Decoding needs the logits themselves, and runs exactly the code that it ran before."""
+    state = vars(model).get(STATE)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_generating.reset, _generating.set((*_generating.get(), find_head(model))))
+        if state is not None and state.compiled_blocks:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # or each cache length would recompile
+        return original(model, "generate")(*args, **kwargs)
+
+
+class Override:
+    """Acts as a bound method, whose `__func__` accelerate wraps. Unlike a real one, it survives pickling."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
+        self.__self__, self._function, self.__name__ = model, function, function.__name__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self.__self__, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # generate() and trainers read it to learn which inputs the model takes.
+        return inspect.signature(original(self.__self__, self.__name__))
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        function, signature = self._function, self.__signature__
+
+        def unbound(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return function(model, *args, **kwargs)
+
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        unbound.__name__ = self.__name__
+        unbound.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
+        return unbound

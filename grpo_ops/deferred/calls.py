@@ -1,0 +1,57 @@
+"""What a torch function needs from a tensor, for those functions that no rule covers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_METADATA_METHODS = """size dim ndimension numel nelement stride storage_offset is_contiguous element_size
+    is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_shared get_device dim_order has_names
+    is_same_size result_type __len__ __hash__ __dir__ _is_view""".split()
+_METADATA = {getattr(space, name) for space in (Tensor, torch) for name in _METADATA_METHODS if name in dir(space)}
+_DATA_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
+_AUTOGRAD_PROPERTIES = {"grad", "_grad", "grad_fn", "requires_grad", "is_leaf", "retains_grad", "output_nr"}
+_AUTOGRAD = {Tensor.register_hook, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_EXPOSING = """numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr const_data_ptr untyped_storage storage
+    _typed_storage as_strided as_strided_copy as_strided_scatter is_set_to retain_grad""".split()
+_TEMPLATE_SECOND = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", repr(function))
+    if name in ("__get__", "__set__"):
+        descriptor = function.__self__
+        return getattr(descriptor, "fget", descriptor).__name__
+    return name
+
+
+def _is_getter(function: Any) -> bool:
+    return getattr(function, "__name__", "") == "__get__"
+
+
+def reads_metadata(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if _is_getter(function):
+        return name_of(function) not in _DATA_PROPERTIES and name_of(function) not in _AUTOGRAD_PROPERTIES
+    return function in _METADATA or (function is Tensor.type and len(args) == 1 and not kwargs)
+
+
+def concerns_autograd(function: Any) -> bool:
+    return function in _AUTOGRAD or (_is_getter(function) and name_of(function) in _AUTOGRAD_PROPERTIES)
+
+
+def template_position(function: Any) -> int | None:
+    """The argument that lends only its shape, dtype and device, as that of `zeros_like` does."""
+    name = name_of(function)
+    if name.startswith("new_") or (name.endswith("_like") and getattr(torch, name, None) is function):
+        return 0
+    return 1 if function in _TEMPLATE_SECOND else None
+
+
+def changes_tensor(function: Any) -> bool:
+    """Writes that a function's name and arguments do not show."""
+    is_collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed.distributed_c10d")
+    return is_collective or getattr(function, "__name__", "") == "__set__"
+
+
+def exposes_storage(function: Any) -> bool:
+    return name_of(function) in _EXPOSING

@@ -1,0 +1,86 @@
+"""Puts deferred logits into the autograd graph, although gradients go around them.
+
+DDP and FSDP find parameters through the model's outputs and hang their hooks there. So each deferred tensor has a
+node that leads to everything it was made from, and whatever uses the tensor depends on that node through an empty
+token. The node runs in the backward pass, usually with no gradient at all.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_ops.ops.registration import restore, save
+from grpo_ops.passes.chunked import vector_jacobian_product
+from grpo_ops.passes.graph import Expression, Structure, flatten
+from grpo_ops.passes.rewrite import program_for
+
+# Autograd functions that wrap a model's outputs only to learn when the backward pass starts.
+PASS_THROUGH_NODES = {"_DDPSinkBackward"}
+
+
+def link(tensor: Tensor, expression: Expression, tokens: list[Tensor]) -> Tensor:
+    """Gives `tensor` its node, in place, and returns its token."""
+    structure, inputs = flatten(expression)
+    return _Link.apply(tensor, structure, len(inputs), *inputs, *tokens)[1]
+
+
+def anchor(tensor: Any, tokens: list[Tensor]) -> Any:
+    """A view of `tensor` whose backward pass also runs the tokens' nodes."""
+    tracked = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+    return _Anchor.apply(tensor, *tokens) if tracked and tokens else tensor
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, structure: Structure, count: int, *inputs: Any) -> tuple[Tensor, Tensor]:
+        ctx.mark_dirty(tensor)
+        save(ctx, [structure, *inputs[:count]])
+        return tensor, torch.empty(0, device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = {}
+        if gradient is not None:
+            # `Function.apply` and `backward(gradient)` bypass the recorder, and send the full gradient here.
+            structure, *inputs = restore(ctx)
+            wanted = [number for number in range(len(inputs)) if ctx.needs_input_grad[3 + number]]
+            upstream = [gradient.to(inputs[wanted[0]].device)]
+            found = vector_jacobian_product(program_for(structure).run, inputs, wanted, upstream)
+        return None, None, None, *(found.get(number) for number in range(len(ctx.needs_input_grad) - 3))
+
+
+class _Anchor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, *tokens: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class Token(torch.autograd.Function):
+    """A token for the node that somebody else gave to `tensor`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> None:
+        return None
+
+
+class StandIn(torch.autograd.Function):
+    """A copy of `values` that sends its gradient to `tensor`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

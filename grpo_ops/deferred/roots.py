@@ -1,0 +1,100 @@
+"""A head's product as it was captured: whether it is still valid, and what to say when it has to be built."""
+
+import functools
+import sys
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from grpo_ops._torch_internals import version
+from grpo_ops.deferred.sharing import SweepMemo
+from grpo_ops.ops.arguments import require_storage
+
+_LIBRARIES = tuple(f"{Path(file).parents[depth]}/" for file, depth in ((torch.__file__, 0), (__file__, 1)))
+
+
+@dataclass
+class Policy:
+    """What happens when logits are built in full."""
+
+    strict: bool = False
+    warned: set[tuple[str, str, int]] = field(default_factory=set)
+
+    def report(self, operation: str, reason: str) -> None:
+        frame, level = _user_frame()
+        place = operation, frame.f_code.co_filename, frame.f_lineno
+        message = f"grpo_ops: `{operation}` at {place[1]}:{place[2]} builds the logits in full, because {reason}"
+        if self.strict:
+            raise RuntimeError(f"{message}. strict=True forbids that: select fewer rows first, or compile without it.")
+        if place not in self.warned:
+            self.warned.add(place)
+            warnings.warn(f"{message}. The result is right, but the memory is not saved.", stacklevel=level)
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+class Root:
+    def __init__(self, hidden: Tensor, parameters: list[Tensor], width: int, policy: Policy) -> None:
+        self.hidden, self.parameters, self.policy = hidden, parameters, policy
+        # One row for each sequence is what decoding builds, and is no cause for a warning.
+        self.quiet_size = width * (hidden.shape[0] if hidden.ndim > 2 else 1)
+        self.memo = SweepMemo(hidden.shape[:-1], hidden.device)
+        self.stepped = self.muted = False
+        self._versions = [version(tensor) for tensor in (hidden, *parameters)]
+        _install_step_hook()
+        with _lock:
+            _live_roots.add(self)
+
+    def check(self) -> None:
+        versions = [version(tensor) for tensor in (self.hidden, *self.parameters)]
+        if self.stepped or versions != self._versions:
+            changed = "hidden states" if versions[0] != self._versions[0] else "head's weights"
+            cause = "an optimizer step" if self.stepped else "an in-place write"
+            raise RuntimeError(
+                f"These deferred logits are stale: {cause} changed the {changed} after they were made. "
+                "Take the log-probs that you need from them first."
+            )
+        for tensor in self.parameters:
+            if type(tensor) is Tensor:
+                require_storage("weight", tensor)
+
+
+_lock = threading.RLock()
+_live_roots: weakref.WeakSet[Root] = weakref.WeakSet()
+
+
+@functools.cache
+def _install_step_hook() -> None:
+    # Fused optimizers write to their parameters without counting a new version.
+    register_optimizer_step_post_hook(_mark_stepped)
+
+
+def _mark_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    with _lock:
+        roots = [root for root in _live_roots if not root.stepped]
+    if not roots:
+        return
+    groups = optimizer.param_groups
+    updated = {_address(tensor) for group in groups for tensor in group["params"] if tensor.grad is not None} - {0}
+    for root in roots:
+        root.stepped = any(_address(tensor) in updated for tensor in (root.hidden, *root.parameters))
+
+
+def _address(tensor: Tensor) -> int:
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.detach().to_local()  # type: ignore[attr-defined]
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if plain else 0

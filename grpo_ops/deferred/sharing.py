@@ -1,0 +1,62 @@
+"""Lets later consumers of the same logits reuse a sweep: each one yields its rows' entropy and logsumexp anyway."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from grpo_ops.ops.arguments import split_head
+from grpo_ops.passes.consumers import ENTROPY
+
+
+@dataclass
+class _Swept:
+    slots: Tensor  # [N]: where each of the head's rows is in the concatenated `parts`, or -1
+    parts: list[Tensor] = field(default_factory=list)  # each [2, n]: entropy and logsumexp
+    filled: int = 0
+
+
+class SweepMemo:
+    def __init__(self, leading_shape: torch.Size, device: torch.device) -> None:
+        self._shape, self._device = leading_shape, device
+        self._swept: dict[tuple[Any, ...], _Swept] = {}
+
+    def call(self, node: fx.Node, args: tuple[Any, ...], resolve: Callable[[Any], Any]) -> Any:
+        """Runs one node of a rewritten graph."""
+        target: Any = node.target
+        if "selections" not in node.meta or torch.is_inference_mode_enabled():
+            return target(*args)
+        rows = torch.arange(math.prod(self._shape), device=self._device).view(*self._shape, 1)
+        for step, step_args in node.meta["selections"]:
+            rows = step.function(rows, *resolve(step_args))
+        rows = rows[..., 0]
+
+        head, (tokens, *_) = split_head(args)
+        tracked = torch.is_grad_enabled() and any(
+            tensor is not None and tensor.requires_grad for tensor in head.tensors
+        )
+        if tokens is None:
+            for differentiable in {True, tracked}:
+                found = self._find((head.scale, head.softcap, differentiable), rows)
+                if found is not None:
+                    return None, *(found if tracked else found.detach())
+        results = target(*args)
+        self._add((head.scale, head.softcap, tracked), rows.flatten(), results)
+        return results
+
+    def _find(self, key: tuple[Any, ...], rows: Tensor) -> Tensor | None:
+        swept = self._swept.get(key)
+        if swept is None or not ((slots := swept.slots[rows]) >= 0).all():
+            return None
+        return torch.cat(swept.parts, dim=1)[:, slots]
+
+    def _add(self, key: tuple[Any, ...], rows: Tensor, results: tuple[Tensor, ...]) -> None:
+        if key not in self._swept:
+            self._swept[key] = _Swept(rows.new_full((math.prod(self._shape),), -1))
+        swept = self._swept[key]
+        swept.slots[rows] = torch.arange(swept.filled, swept.filled + len(rows), device=self._device)
+        swept.parts.append(torch.stack(results[ENTROPY:]).reshape(2, len(rows)))
+        swept.filled += len(rows)

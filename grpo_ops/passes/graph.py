@@ -1,0 +1,188 @@
+"""Immutable expressions over logits, and their FX graphs."""
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+
+class Kind(enum.Enum):
+    ROWWISE = enum.auto()  # each row of the result depends on that row of the operands alone
+    SELECTION = enum.auto()  # picks or rearranges rows
+    VIEW = enum.auto()  # any other view; the vocabulary is no longer known to be the last dimension
+    CONSUMER = enum.auto()  # row-wise, with a result that is small enough to compute
+
+
+class Role(enum.Enum):
+    """What an argument is to the rows."""
+
+    LOGITS = enum.auto()
+    ROW = enum.auto()  # a tensor that differs between rows
+    ROW_FACTOR = enum.auto()  # the same, with one number per row and no gradient
+    COLUMN = enum.auto()  # a [V] tensor
+    SCALAR = enum.auto()  # a 0-d tensor with no gradient
+    FACTOR = enum.auto()  # a finite number other than 0
+    SHARED = enum.auto()  # anything else that is the same for all rows
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that the pass may know about an operation. Sizes and numbers are left out, so one graph serves all batches."""
+
+    function: Callable[..., Any]
+    kind: Kind
+    roles: tuple[Role, ...]
+    dtype: torch.dtype | None  # of the result
+    width: int = 0  # the size of the last dimension, where it is known
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.removesuffix(".default").strip("_")
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    step: Step
+    args: tuple[Any, ...]
+    tracked: bool  # whether gradients could flow from it
+    depth: int
+
+
+@dataclass(frozen=True)
+class Input:
+    number: int
+
+
+@dataclass(frozen=True)
+class Result:
+    number: int
+
+
+Structure = tuple[tuple[Step, tuple[Hashable, ...]], ...]  # steps in order; arguments are Inputs, Results or constants
+_CONSTANTS = (type(None), bool, str, torch.dtype, torch.memory_format)
+
+
+class _Flattener:
+    """Equal steps on equal arguments become one, which is how the pass sees that two branches share their logits."""
+
+    def __init__(self) -> None:
+        self.steps: dict[tuple[Step, tuple[Hashable, ...]], Result] = {}
+        self.inputs: list[Any] = []
+        self._seen: dict[Hashable, Input | Result] = {}
+
+    def visit(self, value: Any) -> Hashable:
+        if isinstance(value, _CONSTANTS):
+            return value
+        key = identity(value)
+        if key not in self._seen:
+            if isinstance(value, Expression):
+                entry = value.step, tuple([self.visit(arg) for arg in value.args])
+                self._seen[key] = self.steps.setdefault(entry, Result(len(self.steps)))
+            else:
+                self._seen[key] = Input(len(self.inputs))
+                self.inputs.append(value)
+        return self._seen[key]
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for arguments that are interchangeable."""
+    if isinstance(value, (tuple, list)):
+        return isinstance(value, tuple), tuple(identity(item) for item in value)
+    if isinstance(value, slice):
+        return slice, identity((value.start, value.stop, value.step))
+    return (type(value), repr(value)) if isinstance(value, (int, float, *_CONSTANTS)) else id(value)
+
+
+def flatten(expression: Expression) -> tuple[Structure, list[Any]]:
+    """The expression's structure, and the tensors, sizes and numbers that it runs on."""
+    flattener = _Flattener()
+    flattener.visit(expression)
+    return tuple(flattener.steps), flattener.inputs
+
+
+_INPUT_NAMES = {
+    "linear": ("hidden", "weight", "bias"),
+    "opaque_head": ("head", "hidden"),
+    "selective_log_softmax": ("", "tokens", "mask", "row_scale", "support"),
+}
+
+
+def to_graph(structure: Structure, constants: Sequence[Any] | None = None) -> fx.Graph:
+    """An FX graph with one placeholder per input. Given `constants`, it shows those that are not tensors in place."""
+    graph = fx.Graph()
+    values: dict[Hashable, Any] = {}
+    for step, args in structure:
+        names = _INPUT_NAMES.get(step.name, ())
+        for position, arg in enumerate(args):
+            if isinstance(arg, Input) and arg not in values:
+                if constants is not None and isinstance(constants[arg.number], (int, float, tuple, slice)):
+                    values[arg] = constants[arg.number]
+                    continue
+                values[arg] = graph.placeholder(names[position] if position < len(names) else "operand")
+                values[arg].meta["input"] = arg.number
+    for number, (step, args) in enumerate(structure):
+        resolved = tuple(values[arg] if isinstance(arg, (Input, Result)) else arg for arg in args)
+        node = values[Result(number)] = graph.create_node("call_function", step.function, resolved, name=step.name)
+        node.meta["step"] = step
+    graph.output(node)
+    return graph
+
+
+def emit(graph: fx.Graph, function: Callable[..., Any], *args: Any) -> Any:
+    """Adds a call to the graph, or makes it now if every argument is a number."""
+    if all(isinstance(arg, (int, float)) for arg in args):
+        return function(*args)
+    name = function.__name__.removesuffix(".default").strip("_")
+    return graph.create_node("call_function", function, args, name=name)
+
+
+class Runnable:
+    """Runs a graph, dropping each value after its last use. A GraphModule would generate and retain source code."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self._nodes = list(graph.nodes)
+        last_user = {used: node for node in self._nodes for used in node.all_input_nodes if used.op != "placeholder"}
+        self._expiring = {node: [used for used, user in last_user.items() if user is node] for node in self._nodes}
+
+    def __call__(self, inputs: Sequence[Any], call: Callable[..., Any] | None = None) -> Any:
+        """`call(node, args, resolve)`, if given, runs each node in place of its target."""
+        values: dict[fx.Node, Any] = {}
+
+        def resolve(value: Any) -> Any:
+            return substitute(value, values)
+
+        for node in self._nodes:
+            if node.op == "placeholder":
+                values[node] = inputs[node.meta["input"]]
+            elif node.op == "call_function":
+                target: Any = node.target
+                values[node] = target(*resolve(node.args)) if call is None else call(node, resolve(node.args), resolve)
+                for used in self._expiring[node]:
+                    del values[used]
+        return resolve(self._nodes[-1].args[0])
+
+
+def substitute(value: Any, values: dict[fx.Node, Any]) -> Any:
+    return map_nested(value, lambda leaf: values[leaf] if isinstance(leaf, fx.Node) else leaf)
+
+
+def map_nested(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Applies `function` inside tuples, lists, dicts and slices."""
+    if isinstance(value, slice):
+        return slice(*map_nested((value.start, value.stop, value.step), function))
+    if isinstance(value, dict):
+        return {key: map_nested(item, function) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        items = [map_nested(item, function) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return function(value)
+
+
+def nested_leaves(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_nested(value, leaves.append)
+    return leaves

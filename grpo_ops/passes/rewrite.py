@@ -1,0 +1,97 @@
+"""The pass: from a graph of steps to one that never builds the logits."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, fx
+
+from grpo_ops.ops import front
+from grpo_ops.passes import steps
+from grpo_ops.passes.chunked import RowFunction, run_in_chunks
+from grpo_ops.passes.consumers import fuse
+from grpo_ops.passes.graph import Kind, Role, Runnable, Step, Structure, emit, substitute, to_graph
+from grpo_ops.passes.tail import CannotFold
+from grpo_ops.passes.terms import RowInput, Term, TermReader, walk, write
+
+
+@dataclass(frozen=True)
+class Program:
+    run: Runnable
+    refusal: str | None  # why the consumer runs chunk by chunk and not in an op
+
+
+@functools.lru_cache(maxsize=512)
+def program_for(structure: Structure) -> Program:
+    return rewrite(to_graph(structure))
+
+
+def rewrite(recorded: fx.Graph) -> Program:
+    """A graph that ends in a consumer gets an op. Any other builds its result, though only the rows that it selects."""
+    graph, refusal = fx.Graph(), None
+    reader = TermReader(graph)
+    values: dict[fx.Node, Any] = {}
+    for node in recorded.nodes:
+        if node.op == "placeholder":
+            values[node] = graph.node_copy(node)
+            continue
+        args = substitute(node.args, values)
+        if node.op == "output":
+            graph.output(_built(graph, args[0]))
+            continue
+        step: Step = node.meta["step"]
+        if step.function is steps.built or step.kind is Kind.VIEW or not _reads_terms(step, args):
+            values[node] = emit(graph, step.function, *(_built(graph, arg) for arg in args))
+        elif step.kind is not Kind.CONSUMER:
+            values[node] = reader.read(step, args, node.name)
+        else:
+            consumer = reader.read(step, args, node.name)
+            try:
+                values[node] = fuse(graph, consumer)
+            except CannotFold as error:
+                values[node], refusal = _in_chunks(graph, consumer), str(error)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users:
+            graph.erase_node(node)
+    return Program(Runnable(graph), refusal)
+
+
+def _reads_terms(step: Step, args: tuple[Any, ...]) -> bool:
+    return all(isinstance(arg, Term) for arg, role in zip(args, step.roles, strict=True) if role is Role.LOGITS)
+
+
+def _built(graph: fx.Graph, value: Any) -> Any:
+    return write(graph, value, {}) if isinstance(value, Term) else value
+
+
+def score_rows(logits: Tensor, tokens: Tensor, row_scale: Tensor | None, support: Tensor | None) -> Any:
+    return front.selective_log_softmax(logits, tokens, None, row_scale, support, True)
+
+
+def _in_chunks(graph: fx.Graph, consumer: Term) -> Any:
+    if consumer.function is steps.pick:
+        logits, tokens, mask = consumer.operands
+        return _chunk(graph, replace(consumer, operands=(logits, tokens, None)), mask and mask.node)
+    if consumer.function not in (front.selective_log_softmax, front.grpo_loss):
+        return _chunk(graph, consumer, None)
+    logits, tokens, mask, row_scale, support, with_entropy, *batch = consumer.operands
+    scoring = Term(replace(consumer.step, function=score_rows), (logits, tokens, row_scale, support), consumer.name)
+    scores = _chunk(graph, scoring, mask and mask.node)
+    return emit(graph, front.loss_of_scores, scores, mask and mask.node, with_entropy, *batch) if batch else scores
+
+
+def _chunk(graph: fx.Graph, consumer: Term, mask: fx.Node | None) -> fx.Node:
+    terms = walk(consumer)
+    operands = [operand for term in terms for operand in term.operands]
+    rows = list(dict.fromkeys([consumer.hidden, *(operand for operand in operands if isinstance(operand, RowInput))]))
+    shared = list(dict.fromkeys(operand for operand in operands if isinstance(operand, fx.Node)))
+    body = fx.Graph()
+    placeholders: dict[Any, Any] = {}
+    for number, leaf in enumerate([*rows, *shared]):
+        placeholders[leaf] = body.placeholder(leaf.node.name if isinstance(leaf, RowInput) else leaf.name)
+        placeholders[leaf].meta["input"] = number
+    body.output(write(body, consumer, placeholders))
+    # Each step's result may be saved for the backward pass, which needs about two more rows at a time.
+    row_bytes = 4 * max(term.step.width for term in terms) * (len(terms) + 1)
+    function = RowFunction(Runnable(body), len(rows), row_bytes, consumer.options)
+    return emit(graph, run_in_chunks, function, mask, *(row.node for row in rows), *shared)

@@ -1,0 +1,143 @@
+"""Consumers: operations that take a few numbers from each row."""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.ops import front
+from grpo_ops.passes import steps
+from grpo_ops.passes.builder import Builder, Logits, Unsupported
+from grpo_ops.passes.graph import Kind, Role
+from grpo_ops.passes.rules.registry import Call, require_plain, require_rows, rule
+
+
+@rule(front.selective_log_softmax, front.grpo_loss)
+def _library_op(call: Call, logits: Any, *rest: Any) -> Any:
+    require_plain(rest)
+    roles = [Role.ROW] * 4 + [Role.SHARED] * (len(rest) - 4)
+    return call.builder.consume(call.function, roles, require_rows(logits), *rest)
+
+
+@rule("gather")
+def _gather(call: Call, logits: Any, dim: Any, index: Any) -> Any:
+    builder, logits = call.builder, require_rows(logits)
+    if not (logits.is_last(dim) and _is_ids(index) and index.ndim == logits.ndim):
+        raise Unsupported("it does not gather along the vocabulary")
+    if index.shape[:-1] != logits.shape[:-1]:
+        raise Unsupported("its index does not have one entry for each row")
+    if index.shape[-1] != 1:
+        return builder.consume(steps.gather, [Role.ROW], logits, index, dtype=logits.dtype)
+    return builder.run(torch.unsqueeze, _pick(builder, logits, builder.run(torch.squeeze, index, -1), None), -1)
+
+
+@rule("take_along_dim")
+def _take_along_dim(call: Call, logits: Any, indices: Any, dim: Any = None) -> Any:
+    if not _is_ids(indices):
+        raise Unsupported("its indices are not token ids")
+    return _gather(call, logits, dim, call.builder.run(steps.from_the_front, indices, require_rows(logits).shape[-1]))
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32)
+
+
+def _pick(builder: Builder, logits: Logits, tokens: Tensor, mask: Tensor | None) -> Any:
+    return builder.consume(steps.pick, [Role.ROW, Role.ROW], logits, tokens, mask, dtype=logits.dtype)
+
+
+@rule("cross_entropy", "nll_loss")
+def _classification_loss(
+    call: Call,
+    logits: Any,
+    target: Any,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: Any = -100,
+    reduce: Any = None,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
+) -> Any:
+    builder, dtype, logits = call.builder, logits.dtype, _classes_last(call.builder, logits)
+    require_plain(target, weight)
+    if not isinstance(target, Tensor) or target.dtype != torch.int64 or target.shape != logits.shape[:-1]:
+        raise Unsupported("its target is not one token id for each row")
+    legacy = size_average is not None or reduce is not None
+    weighted_badly = weight is not None and (label_smoothing != 0 or weight.shape != logits.shape[-1:])
+    if legacy or weighted_badly or reduction not in ("none", "mean", "sum") or not 0 <= label_smoothing <= 1:
+        raise Unsupported("no rule covers these arguments")
+    logprobs = builder.cast(logits, accumulator_dtype(dtype))
+    if call.name == "cross_entropy":
+        logprobs = builder.rowwise(steps.log_softmax, logprobs)
+    mask = builder.run(operator.ne, target, ignore_index)
+    picked = _pick(builder, logprobs, target, mask)
+    if label_smoothing != 0:
+        uniform = builder.consume(torch.mean, [Role.SHARED], logprobs, -1)
+        picked = builder.run(torch.lerp, picked, uniform, label_smoothing)
+    return builder.run(reduce_losses, picked, target, mask, weight, reduction, dtype)
+
+
+def _classes_last(builder: Builder, logits: Any) -> Logits:
+    """These losses take the classes in dimension 1, so callers transpose `[B, T, V]` logits. This undoes that."""
+    if isinstance(logits, Logits) and logits.has_rows and logits.ndim <= 2:
+        return logits
+    if isinstance(logits, Logits) and logits.ndim == 3 and logits.views and logits.views[-1][0].kind is Kind.VIEW:
+        (step, dims), like = logits.views[-1], logits.like.transpose(1, 2)
+        swaps = step.name in ("transpose", "swapaxes", "swapdims") and sorted(dim % 3 for dim in dims) == [1, 2]
+        if swaps or (step.name == "permute" and [dim % 3 for dim in dims[0]] == [0, 2, 1]):
+            return require_rows(replace(logits, views=logits.views[:-1], like=like))
+    raise Unsupported("its classes are not the vocabulary")
+
+
+def reduce_losses(
+    logprobs: Tensor, target: Tensor, mask: Tensor, weight: Tensor | None, reduction: str, dtype: torch.dtype
+) -> Tensor:
+    weights = mask if weight is None else weight[target.masked_fill(~mask, 0)] * mask
+    losses = (-logprobs * weights).masked_fill(~mask, 0)
+    if reduction != "none":
+        losses = losses.sum() if reduction == "sum" else losses.sum() / weights.sum()
+    return losses.to(dtype)
+
+
+@rule("sum", "mean", "logsumexp", "amax", "amin", "any", "all")
+def _in_two_stages(call: Call, logits: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Any:
+    """Reduces each row, and then the rows if `dim` asks for that."""
+    builder, logits, function = call.builder, require_rows(logits), getattr(torch, call.name)
+    dims = list(range(logits.ndim)) if dim is None else list(dim) if isinstance(dim, (tuple, list)) else [dim]
+    if not any(logits.is_last(each) for each in dims):
+        raise Unsupported("it reduces across rows, and keeps the vocabulary")
+    logits = builder.cast(logits, dtype or logits.dtype)
+    dtype = builder.infer(function, logits, dims, keepdim).dtype
+    if len(dims) > 1 and dtype.is_floating_point:
+        logits = builder.cast(logits, accumulator_dtype(dtype))  # or each row's result would be rounded
+    if call.name in ("sum", "logsumexp"):
+        step = steps.total if call.name == "sum" else steps.logsumexp
+        rows = builder.consume(step, [], logits, dtype=builder.infer(step, logits).dtype)
+    else:
+        rows = builder.consume(function, [Role.SHARED], logits, -1)
+    if len(dims) == 1:
+        return builder.run(torch.unsqueeze, rows, -1) if keepdim else rows
+    return builder.run(steps.cast, builder.run(function, builder.run(torch.unsqueeze, rows, -1), dims, keepdim), dtype)
+
+
+@rule("max", "min", "argmax", "argmin", "std", "var", "median", "count_nonzero")
+def _along_vocabulary(call: Call, logits: Any, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if call.name in ("max", "min") and dim is None and not args and not kwargs:
+        return _in_two_stages(replace(call, name=f"a{call.name}"), logits)
+    return _per_row(call, logits, dim, (-1, *args), kwargs)
+
+
+@rule("topk", "kthvalue")
+def _topk(call: Call, logits: Any, k: Any, dim: Any = -1, *args: Any, **kwargs: Any) -> Any:
+    return _per_row(call, logits, dim, (k, -1, *args), kwargs)
+
+
+def _per_row(call: Call, logits: Any, dim: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not require_rows(logits).is_last(dim):
+        raise Unsupported("it does not reduce over the vocabulary alone")
+    require_plain(args, kwargs)
+    function, *operands = steps.positional(call.function, (logits, *args), kwargs)
+    return call.builder.consume(function, [Role.SHARED] * (len(operands) - 1), *operands)

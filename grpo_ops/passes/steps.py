@@ -1,0 +1,114 @@
+"""The operations that graphs are made of. Each gives the true result when it is run on ordinary tensors.
+
+The vocabulary is always the last dimension, and no step depends on how many dimensions come before it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, shard: str, options: str) -> Tensor:
+    return torch.nn.functional.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+def opaque_head(head: Callable[..., Tensor], hidden: Tensor, options: str, *parameters: Tensor) -> Tensor:
+    """A head that only its own code can apply, such as one with packed weights."""
+    return head(hidden, *parameters)
+
+
+def built(logits: Tensor) -> Tensor:
+    """Logits that exist in full."""
+    return logits
+
+
+def cast(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    return logits.to(dtype)
+
+
+def copy(logits: Tensor, memory_format: torch.memory_format) -> Tensor:
+    return logits.clone(memory_format=memory_format)
+
+
+def detach(logits: Tensor) -> Tensor:
+    return logits.detach()
+
+
+def slice_columns(logits: Tensor, columns: slice) -> Tensor:
+    return logits[..., columns]
+
+
+def fill_columns(logits: Tensor, columns: Any, value: Any) -> Tensor:
+    filled = logits.clone()
+    filled[..., columns] = value
+    return filled
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1)
+
+
+def softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(-1)
+
+
+# Row selections leave the last dimension alone, whatever its size, so they apply to hidden states as well.
+
+
+def index_rows(logits: Tensor, index: tuple[Any, ...]) -> Tensor:
+    return logits[index]
+
+
+def reshape_rows(logits: Tensor, leading: tuple[int, ...]) -> Tensor:
+    return logits.reshape(*leading, logits.shape[-1])
+
+
+def chunk_rows(logits: Tensor, chunks: int, dim: int, number: int) -> Tensor:
+    return logits.chunk(chunks, dim)[number]
+
+
+def gather(logits: Tensor, index: Tensor) -> Tensor:
+    return logits.gather(-1, index)
+
+
+def pick(logits: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
+    """One column of each row, and 0 where `mask` is False."""
+    if mask is None:
+        return logits.gather(-1, tokens[..., None])[..., 0]
+    return pick(logits, tokens.masked_fill(~mask, 0), None).masked_fill(~mask, 0)
+
+
+def from_the_front(index: Tensor, size: int) -> Tensor:
+    return torch.where(index < 0, index + size, index)
+
+
+def logsumexp(logits: Tensor) -> Tensor:
+    return logits.logsumexp(-1)
+
+
+def total(logits: Tensor) -> Tensor:
+    return logits.sum(-1)
+
+
+@dataclass(frozen=True)
+class WithKeywords:
+    """`function` with its last arguments passed by name, since graphs hold positional arguments only."""
+
+    function: Callable[..., Any]
+    names: tuple[str, ...]
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, *arguments: Any) -> Any:
+        count = len(arguments) - len(self.names)
+        return self.function(*arguments[:count], **dict(zip(self.names, arguments[count:], strict=True)))
+
+
+def positional(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """A call as its function followed by positional arguments."""
+    return (WithKeywords(function, tuple(kwargs)) if kwargs else function, *args, *kwargs.values())

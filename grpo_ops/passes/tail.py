@@ -1,0 +1,176 @@
+"""Analysing: folds the terms between a head and its consumer into the ops' arguments, one rule per step."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.passes import steps
+from grpo_ops.passes.graph import Role, emit
+from grpo_ops.passes.terms import RowInput, Term
+
+
+class CannotFold(Exception):
+    def __init__(self, term: Term, reason: str) -> None:
+        super().__init__(f"{term.name}: {reason}")
+
+
+@dataclass(frozen=True)
+class Folded:
+    """row_scale * cap(scale * (hidden @ weight.T + bias + the adapters' products)), in nodes and numbers."""
+
+    hidden: Any
+    weight: Any
+    bias: Any
+    dtype: torch.dtype
+    shard: str
+    options: str
+    source: RowInput | None  # set while the rows and two numbers say all about these logits, so sweeps can be shared
+    scale: Any = 1.0
+    softcap: Any = None
+    row_scale: Any = None
+    adapters: tuple[tuple[Any, Any], ...] = ()  # (hidden, weight) pairs
+
+    @property
+    def is_affine(self) -> bool:
+        return self.softcap is None and self.row_scale is None
+
+    def head_args(self, graph: fx.Graph) -> tuple[Any, ...]:
+        hidden, adapter = self.hidden, None
+        if self.adapters:
+            hiddens, weights = zip(*self.adapters, strict=True)
+            hidden = emit(graph, concatenate, self.hidden, *hiddens)
+            adapter = weights[0] if len(weights) == 1 else emit(graph, concatenate, *weights)
+        return hidden, self.weight, self.bias, adapter, self.scale, self.softcap, self.dtype, self.shard, self.options
+
+
+def concatenate(*blocks: Tensor) -> Tensor:
+    return torch.cat(blocks, dim=-1)
+
+
+def row_factor(factor: Tensor, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    return factor.to(hidden.device, dtype).expand(*hidden.shape[:-1], 1)[..., 0]
+
+
+_Rule = Callable[[fx.Graph, Term], Folded]
+_RULES: dict[Any, _Rule] = {}
+
+
+def _folds(*functions: Any) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        _RULES.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+def fold(graph: fx.Graph, term: Term) -> Folded:
+    """Raises CannotFold. The nodes that it has added by then are unused, and are removed later."""
+    if term.function not in _RULES:
+        raise CannotFold(term, "the ops have no argument for this step")
+    return _RULES[term.function](graph, term)
+
+
+@_folds(steps.linear)
+def _linear(graph: fx.Graph, term: Term) -> Folded:
+    hidden, weight, bias, dtype, shard, options = term.operands
+    return Folded(hidden.node, weight, bias, dtype, shard, options, source=hidden)
+
+
+@_folds(steps.opaque_head)
+def _opaque_head(graph: fx.Graph, term: Term) -> Folded:
+    raise CannotFold(term, "only the head's own code can read its weights")
+
+
+@_folds(steps.copy)
+def _copy(graph: fx.Graph, term: Term) -> Folded:
+    return fold(graph, term.operands[0])
+
+
+@_folds(steps.cast)
+def _cast(graph: fx.Graph, term: Term) -> Folded:
+    head, dtype = fold(graph, term.operands[0]), term.operands[1]
+    if torch.promote_types(head.dtype, dtype) != dtype:
+        raise CannotFold(term, f"it rounds a {head.dtype} product to {dtype}")
+    return head
+
+
+@_folds(steps.detach)
+def _detach(graph: fx.Graph, term: Term) -> Folded:
+    head = fold(graph, term.operands[0])
+    hidden, weight, bias = (node and emit(graph, steps.detach, node) for node in (head.hidden, head.weight, head.bias))
+    adapters = tuple((emit(graph, steps.detach, x), emit(graph, steps.detach, w)) for x, w in head.adapters)
+    return replace(head, hidden=hidden, weight=weight, bias=bias, adapters=adapters)
+
+
+@_folds(steps.slice_columns)
+def _slice_columns(graph: fx.Graph, term: Term) -> Folded:
+    head, columns = fold(graph, term.operands[0]), term.operands[1]
+    if head.shard:
+        raise CannotFold(term, "it slices a vocabulary that is split over ranks")
+    weight, bias = (node and emit(graph, operator.getitem, node, columns) for node in (head.weight, head.bias))
+    adapters = tuple((hidden, emit(graph, operator.getitem, block, columns)) for hidden, block in head.adapters)
+    return replace(head, weight=weight, bias=bias, adapters=adapters, source=None)
+
+
+@_folds(torch.tanh)
+def _tanh(graph: fx.Graph, term: Term) -> Folded:
+    head = fold(graph, term.operands[0])
+    if not head.is_affine:
+        raise CannotFold(term, "it follows another tanh, or a factor that differs between rows")
+    return replace(head, softcap=1.0)
+
+
+@_folds(operator.neg)
+def _negate(graph: fx.Graph, term: Term) -> Folded:
+    return _scaled(graph, fold(graph, term.operands[0]), operator.mul, -1.0)
+
+
+@_folds(operator.mul, operator.truediv)
+def _scale(graph: fx.Graph, term: Term) -> Folded:
+    (logits, factor), roles = term.operands, term.step.roles
+    if roles[0] is not Role.LOGITS or roles[1] not in (Role.FACTOR, Role.ROW_FACTOR, Role.SCALAR):
+        raise CannotFold(term, "its factor is not one fixed, finite number for each row")
+    head = fold(graph, logits)
+    if roles[1] is Role.FACTOR:
+        return _scaled(graph, head, term.function, factor)
+    factor = factor.node if isinstance(factor, RowInput) else factor
+    factor = emit(graph, row_factor, factor, head.hidden, accumulator_dtype(head.dtype))
+    row_scale = emit(graph, term.function, 1.0 if head.row_scale is None else head.row_scale, factor)
+    return replace(head, row_scale=row_scale, source=None)
+
+
+def _scaled(graph: fx.Graph, head: Folded, function: Any, factor: Any) -> Folded:
+    # c * s * tanh(z / s) = |c|s * tanh(cz / |c|s), so a factor after a softcap is a new scale and a new cap.
+    softcap = None if head.softcap is None else emit(graph, function, head.softcap, emit(graph, operator.abs, factor))
+    return replace(head, scale=emit(graph, function, head.scale, factor), softcap=softcap)
+
+
+@_folds(operator.add)
+def _add(graph: fx.Graph, term: Term) -> Folded:
+    (logits, addend), roles = term.operands, term.step.roles
+    if roles[0] is not Role.LOGITS or roles[1] not in (Role.LOGITS, Role.COLUMN):
+        raise CannotFold(term, "it adds something other than a bias or a second product")
+    head = fold(graph, logits)
+    other = fold(graph, addend) if roles[1] is Role.LOGITS else None
+    if not head.is_affine or (other is not None and not other.is_affine):
+        raise CannotFold(term, "it follows a tanh, or a factor that differs between rows")
+    if head.shard != ("" if other is None else other.shard):
+        raise CannotFold(term, "only one of its operands is split over ranks")
+    if other is None:
+        if term.step.dtype != head.dtype:
+            raise CannotFold(term, f"its bias is more precise than the {head.dtype} product")
+        return _with_bias(graph, head, emit(graph, operator.truediv, addend, head.scale))
+    ratio = emit(graph, operator.truediv, other.scale, head.scale)
+    pairs = ((other.hidden, other.weight), *other.adapters)
+    adapters = tuple((emit(graph, operator.mul, hidden, ratio), weight) for hidden, weight in pairs)
+    head = replace(head, adapters=head.adapters + adapters, source=None)
+    return head if other.bias is None else _with_bias(graph, head, emit(graph, operator.mul, other.bias, ratio))
+
+
+def _with_bias(graph: fx.Graph, head: Folded, bias: Any) -> Folded:
+    return replace(head, bias=bias if head.bias is None else emit(graph, operator.add, head.bias, bias), source=None)

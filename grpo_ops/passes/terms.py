@@ -1,0 +1,116 @@
+"""Finding: reads a graph as a tree of row-wise terms, with every row selection moved down to the tree's leaves."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx
+
+from grpo_ops.passes import steps
+from grpo_ops.passes.graph import Kind, Role, Step, emit, identity
+
+Selection = tuple[Step, tuple[Any, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class RowInput:
+    """A tensor with one entry for each row of the logits: hidden states, a temperature, a mask."""
+
+    node: fx.Node  # in the new graph, with the selections applied
+    selections: tuple[Selection, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    step: Step
+    operands: tuple[Any, ...]  # Terms, RowInputs, and what all rows share
+    name: str  # of its node in the recorded graph
+
+    @property
+    def function(self) -> Any:
+        return self.step.function
+
+    @property
+    def logits(self) -> list["Term"]:
+        return [operand for operand in self.operands if isinstance(operand, Term)]
+
+    @property
+    def root(self) -> "Term":
+        """The first head beneath this term."""
+        term = self
+        while term.logits:
+            term = term.logits[0]
+        return term
+
+    @property
+    def hidden(self) -> RowInput:
+        return next(operand for operand in self.root.operands if isinstance(operand, RowInput))
+
+    @property
+    def options(self) -> str:
+        return self.root.operands[-1 if self.root.function is steps.linear else 2]
+
+
+def expand_rows(operand: Tensor, hidden: Tensor) -> Tensor:
+    return operand.expand(*hidden.shape[:-1], operand.shape[-1])
+
+
+class TermReader:
+    """Writes the row selections, and nothing else, into `graph`."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self._selected: dict[Hashable, Any] = {}
+
+    def read(self, step: Step, args: tuple[Any, ...], name: str) -> Term:
+        if step.kind is Kind.SELECTION:
+            return self._select(args[0], (step, args[1:]))
+        first = next((arg for arg in args if isinstance(arg, Term)), None)
+        operands = []
+        for arg, role in zip(args, step.roles, strict=True):
+            if role in (Role.ROW, Role.ROW_FACTOR) and arg is not None:
+                if first is not None and step.kind is Kind.ROWWISE:
+                    arg = emit(self.graph, expand_rows, arg, first.hidden.node)
+                arg = RowInput(arg)
+            operands.append(arg)
+        return Term(step, tuple(operands), name)
+
+    def _select(self, value: Any, selection: Selection) -> Any:
+        if not isinstance(value, (Term, RowInput)):
+            return value
+        step, args = selection
+        key = value, step.function, identity(args)
+        if key not in self._selected:
+            if isinstance(value, RowInput):
+                node = emit(self.graph, step.function, value.node, *args)
+                self._selected[key] = RowInput(node, (*value.selections, selection))
+            else:
+                operands = tuple([self._select(operand, selection) for operand in value.operands])
+                self._selected[key] = Term(value.step, operands, value.name)
+        return self._selected[key]
+
+
+def write(graph: fx.Graph, term: Term, written: dict[Any, Any]) -> fx.Node:
+    """Adds the term's steps to `graph`. `written` maps the terms and leaves that are already there."""
+    if term not in written:
+        args = []
+        for operand in term.operands:
+            if isinstance(operand, Term):
+                args.append(write(graph, operand, written))
+            elif isinstance(operand, RowInput):
+                args.append(written.get(operand, operand.node))
+            else:
+                args.append(written.get(operand, operand) if isinstance(operand, fx.Node) else operand)
+        written[term] = emit(graph, term.function, *args)
+    return written[term]
+
+
+def walk(term: Term) -> list[Term]:
+    """The term and those beneath it, once each."""
+    found, pending = {term: None}, [term]
+    while pending:
+        for operand in pending.pop().logits:
+            if operand not in found:
+                found[operand] = None
+                pending.append(operand)
+    return list(found)
