@@ -81,6 +81,7 @@ def grpo_loss(
     """
     logits, targets = prepare_targets(logits, tokens, mask, temperature, support)
     known = old_logprobs, ref_logprobs, sampler_logprobs
+    _check_layout("tokens", tokens, cu_seqlens)
     batch = _prepare_batch(targets.tokens, advantages, known, cu_seqlens, num_tokens, accumulation_steps, group, config)
     with_entropy = bool(return_entropy) or needs_entropy(config)
     rows = list(targets)
@@ -113,6 +114,7 @@ def loss_from_logprobs(
     """The objective of `grpo_loss` on `[B, T]` log-probs. The entropy mask and the entropy bonus need `entropy`."""
     validation.require_tensor("logprobs", logprobs, validation.FLOAT_DTYPES)
     known = old_logprobs, ref_logprobs, sampler_logprobs
+    _check_layout("logprobs", logprobs, cu_seqlens)
     batch = _prepare_batch(logprobs, advantages, known, cu_seqlens, num_tokens, accumulation_steps, group, config)
     mask = prepare_mask(mask, logprobs.shape, logprobs.device)
     live = torch.ones_like(logprobs, dtype=torch.bool) if mask is None else checks.check_mask(mask) != 0
@@ -156,9 +158,8 @@ def _prepare_batch(
     if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
         raise TypeError(f"group is a {type(group).__name__}; expected a torch.distributed.ProcessGroup or None")
     cu_seqlens = _prepare_boundaries(cu_seqlens, like)
-    sequences = like.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     return BatchArgs(
-        _prepare_advantages(advantages, like, sequences),
+        _prepare_advantages(advantages, like, cu_seqlens),
         _prepare_known("old_logprobs", known[0], like),
         _prepare_known("ref_logprobs", known[1], like),
         _prepare_known("sampler_logprobs", known[2], like),
@@ -183,28 +184,33 @@ def _check_config(config: LossConfig, has_reference: bool, has_sampler: bool) ->
         )
 
 
+def _check_layout(name: str, like: Tensor, cu_seqlens: Tensor | None) -> None:
+    if cu_seqlens is None and like.ndim != 2:
+        raise ValueError(f"{name} has shape {tuple(like.shape)}; expected [B, T], or one row with cu_seqlens")
+    if cu_seqlens is not None and like.ndim != 1 and (like.ndim != 2 or like.shape[0] != 1):
+        raise ValueError(f"{name} has shape {tuple(like.shape)}; expected one row, since cu_seqlens is given")
+
+
 def _prepare_boundaries(cu_seqlens: Tensor | None, like: Tensor) -> Tensor | None:
     if cu_seqlens is None:
-        if like.ndim != 2:
-            raise ValueError(f"tokens have shape {tuple(like.shape)}; expected [B, T], or one row with cu_seqlens")
         return None
     validation.require_ids("cu_seqlens", cu_seqlens)
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
         raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}; expected [sequences + 1]")
-    if like.ndim != 1 and (like.ndim != 2 or like.shape[0] != 1):
-        raise ValueError(f"tokens have shape {tuple(like.shape)}; expected one row, since cu_seqlens is given")
     return checks.check_cu_seqlens(cu_seqlens, like.shape[-1]).to(like.device)
 
 
-def _prepare_advantages(advantages: Tensor, like: Tensor, sequences: int) -> Tensor:
+def _prepare_advantages(advantages: Tensor, like: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     validation.require_tensor("advantages", advantages)
+    sequences = like.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     shape, advantages = tuple(advantages.shape), advantages.detach().to(like.device)
     if shape == (sequences,) or shape == (sequences, 1):
         return advantages.reshape(sequences)
-    if shape == tuple(like.shape) or (like.ndim == 2 and (1, *shape) == tuple(like.shape)):
+    if shape == tuple(like.shape) or (cu_seqlens is not None and shape == (like.shape[-1],)):
         return _as_rows(advantages)
     raise ValueError(
-        f"advantages has shape {shape}; expected ({sequences},), one per sequence, or {tuple(like.shape)}, one per token"
+        f"advantages has shape {shape}; expected ({sequences},), one per sequence, "
+        f"or {tuple(like.shape)}, one per token"
     )
 
 

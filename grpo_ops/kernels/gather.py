@@ -1,37 +1,40 @@
 """Products at a few columns of each row. They need no sweep."""
 
-import torch
+from collections.abc import Iterator
+from dataclasses import replace
+
 from torch import Tensor
 
 from grpo_ops.kernels.backward import Gradients, add_selected_columns
 from grpo_ops.kernels.head import Head
 from grpo_ops.kernels.plan import even_slices
+from grpo_ops.kernels.products import add_rows_
 
-_CHUNK_ELEMENTS = 2**21
 
-
-def _chunks(hidden: Tensor, ids: Tensor) -> list[slice]:
-    elements = _CHUNK_ELEMENTS * (1 if hidden.is_cpu else 16)
-    return even_slices(len(ids), max(1, elements // max(1, ids.shape[1] * hidden.shape[1])))
+def _positions(wanted: Tensor, hidden: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The rows and slots where `[N, K]` is True, a chunk at a time. Top-p sets are mostly padding."""
+    rows, slots = wanted.nonzero(as_tuple=True)
+    elements = 2**18 if hidden.is_cpu else 2**25
+    for chunk in even_slices(len(rows), max(1, elements // max(1, hidden.shape[1]))):
+        yield rows[chunk], slots[chunk]
 
 
 def gather_products(hidden: Tensor, head: Head, ids: Tensor) -> Tensor:
     """`[N, K]` products at `[N, K]` ids, 0 where the id is -1."""
-    products = hidden.new_empty(ids.shape, dtype=head.accumulator)
-    for chunk in _chunks(hidden, ids):
-        products[chunk] = head.products_at(hidden[chunk], head.local_columns(ids[chunk]))
-    return products
+    products, own_columns = hidden.new_zeros(ids.shape, dtype=head.accumulator), replace(head, shard=None)
+    for rows, slots in _positions(ids >= 0, hidden):
+        columns = head.local_columns(ids[rows, slots][:, None])
+        products[rows, slots] = own_columns.products_at(hidden.index_select(0, rows), columns)[:, 0]
+    return head.sum_over_ranks(products)
 
 
 def gather_gradients(hidden: Tensor, head: Head, ids: Tensor, upstream: Tensor, out: Gradients) -> None:
     """Adds to `out`, which holds zeros in the accumulator dtype."""
-    upstream = upstream.masked_fill(ids < 0, 0)
-    for chunk in _chunks(hidden, ids):
-        columns, gradient = head.local_columns(ids[chunk]), upstream[chunk]
+    for rows, slots in _positions((ids >= 0) & (upstream != 0), hidden):
+        columns, gradient = head.local_columns(ids[rows, slots]), upstream[rows, slots]
         if out.hidden is not None:
-            torch.sum(head.weight_rows(columns).mul_(gradient[..., None]), dim=1, out=out.hidden[chunk])
+            add_rows_(out.hidden, rows, head.weight_rows(columns).mul_(gradient[:, None]))
         if any(part is not None for part in out.parameters):
-            repeated = head.rounded(hidden[chunk]).repeat_interleave(ids.shape[1], dim=0)
-            add_selected_columns(head, out.parameters, repeated, columns.flatten(), gradient.flatten())
+            add_selected_columns(head, out.parameters, head.rounded(hidden.index_select(0, rows)), columns, gradient)
     if out.hidden is not None:
         head.sum_over_ranks(out.hidden)

@@ -40,7 +40,8 @@ def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None) -> Objectiv
         weight = weight * kept
 
     term = terms.POLICY_TERMS[config.loss_type](policy)
-    value, derivative = weight * term.value, torch.zeros_like(policy.logprobs)
+    # A NaN reaches the gradient, where a scaler looks for it, even if its token is dropped.
+    value, derivative = weight * term.value, torch.where(policy.logprobs.isnan(), policy.logprobs, 0)
     if term.by_logprob is not None:
         derivative = derivative + weight * term.by_logprob
     if term.by_log_ratio is not None:
@@ -78,11 +79,13 @@ def is_row_local(batch: Batch) -> bool:
         return False
     if config.off_policy_mask_threshold is not None and not (on_policy and batch.sampler_logprobs is None):
         return False
-    couples_tokens = config.importance_sampling_level == "sequence" or config.loss_type == "vespo"
+    by_sequence = config.importance_sampling_level == "sequence"
     if not on_policy:
-        return not couples_tokens
-    # The ratio is 1, but the correction is then taken from the current log-probs.
-    return not (batch.corrected and (couples_tokens or corrects_sequences(config)))
+        return not (by_sequence or config.loss_type == "vespo")
+    # The ratio is 1, but the correction is then taken from the current log-probs. A sequence's ratio spreads it over
+    # the sequence's tokens, unless that ratio carries no gradient.
+    spread = config.loss_type == "vespo" or (by_sequence and config.loss_type != "cispo")
+    return not (batch.corrected and (spread or corrects_sequences(config)))
 
 
 def _policy(batch: Batch, logprobs: Tensor) -> terms.Policy:
@@ -101,7 +104,9 @@ def _at_sampling_level(batch: Batch, values: Tensor) -> Tensor:
 def _reduction(batch: Batch) -> tuple[Tensor, int]:
     """Each token's weight in the loss, and the number of accumulation steps that further divides it."""
     config, ones, sequences = batch.config, batch.live.to(batch.dtype), max(batch.sequences, 1)
-    if config.loss_type in _NORMALISED_BY_TOKENS and batch.num_tokens is not None:
+    if config.loss_type in _NORMALISED_BY_TOKENS:
+        if batch.num_tokens is None:
+            return ones / (batch.live.sum().clamp(min=1) * batch.accumulation_steps), 1
         return ones / batch.num_tokens.to(batch.dtype).masked_fill(batch.num_tokens == 0, 1), 1
     divisor: Tensor | int
     if config.loss_type in ("grpo", "sapo"):
@@ -134,4 +139,13 @@ def _entropy_threshold(batch: Batch, entropy: Tensor) -> Tensor:
         parts = [torch.empty_like(values) for _ in range(group.size())]
         dist.all_gather(parts, values, group=group)
         values = torch.cat(parts)
-    return values.nanquantile(1 - batch.config.top_entropy_quantile)
+    return _quantile(values, 1 - batch.config.top_entropy_quantile)
+
+
+def _quantile(values: Tensor, level: float) -> Tensor:
+    """`nanquantile`, which refuses more than 2**24 values: 64 ranks with eight 32k-token completions have more."""
+    last = (values.isnan().logical_not_().sum() - 1).clamp(min=0)
+    # In fp32, as in TRL: a position that should be whole then is, and the token at it is kept.
+    position = last.float() * level
+    below, above = values.sort().values[torch.stack([position.floor(), position.ceil()]).long().minimum(last)]
+    return below.lerp(above, position.frac().to(values.dtype))

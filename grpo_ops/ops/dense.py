@@ -8,7 +8,7 @@ from grpo_ops.kernels import dense
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.selection import select_rows
 from grpo_ops.kernels.statistics import SCORE_FIELDS, Scores, Upstream
-from grpo_ops.ops.registration import opaque_op, pad_gradients, restore, save
+from grpo_ops.ops.registration import opaque_op, pad_gradients, refuse_trainable_row_scale, restore, save
 from grpo_ops.ops.sweep import SCORES, UPSTREAM, unstack_scores, upstream_gradients
 
 
@@ -42,6 +42,7 @@ def _(logits: Tensor, *rest: Any) -> Tensor:
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    refuse_trainable_row_scale(inputs[3])
     save(ctx, [*inputs, output[3]], constant_outputs=output[3:])
 
 

@@ -20,6 +20,7 @@ from grpo_ops.losses.objective import is_row_local
 from grpo_ops.ops.arguments import BATCH, HEAD, BatchArgs, HeadArgs, split_head
 from grpo_ops.ops.checks import check_ids, check_mask
 from grpo_ops.ops.dense import dense_sweep
+from grpo_ops.ops.flops import teach_flop_counters
 from grpo_ops.ops.gather import gather_products
 from grpo_ops.ops.loss_sweep import loss_sweep
 from grpo_ops.ops.objective import objective, rows_with_gradient
@@ -43,10 +44,10 @@ def _front_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
 @_front_op(f"(Tensor logits, {_TARGETS}) -> {_SCORED}")
 def selective_log_softmax(logits: Tensor, *targets: Any) -> tuple[Tensor, Tensor]:
     tokens, mask, row_scale, support, with_entropy = targets
-    if support is None or with_entropy:
+    ids = None if support is None else _candidates(tokens, mask, support, logits.shape[-1])
+    if ids is None or with_entropy:
         logprobs, entropy, _, _ = dense_sweep(logits, *_flat(tokens, mask, row_scale), with_entropy)
-    if support is not None:
-        ids = _candidates(tokens, mask, support, logits.shape[-1])
+    if ids is not None:
         picked = logits.gather(-1, ids.clamp(min=0)).to(accumulator_dtype(logits.dtype))
         logprobs = _normalise_over(ids, picked, row_scale)
     return logprobs.view(tokens.shape), entropy.view(tokens.shape) if with_entropy else logprobs.new_empty(0)
@@ -60,7 +61,7 @@ def linear_selective_log_softmax(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 @_front_op(f"({HEAD}, Tensor? tokens, Tensor? row_scale, bool with_jacobian) -> (Tensor, Tensor, Tensor)")
 def linear_statistics(*arguments: Any) -> tuple[Tensor, ...]:
-    """Log-probs, entropy and logsumexp. `with_jacobian` expects a gradient for the first, or without tokens the last."""
+    """Log-probs, entropy, logsumexp. `with_jacobian` expects a gradient for the first, or without tokens the last."""
     head, (tokens, row_scale, with_jacobian) = split_head(arguments)
     flat = _flatten(head)
     with_jacobian = with_jacobian and _only_hidden_trains(flat)
@@ -107,11 +108,11 @@ def loss_of_scores(scores: tuple[Tensor, Tensor], mask: Tensor | None, with_entr
 
 def _score(head: HeadArgs, *targets: Any, needed: Tensor | None, with_jacobian: bool) -> tuple[Tensor, Tensor]:
     tokens, mask, row_scale, support, with_entropy = targets
-    if support is None or with_entropy:
-        with_jacobian = with_jacobian and support is None and _only_hidden_trains(head)
+    ids = None if support is None else _candidates(tokens, mask, support, _vocabulary_size(head))
+    if ids is None or with_entropy:
+        with_jacobian = with_jacobian and ids is None and _only_hidden_trains(head)
         logprobs, entropy, *_ = sweep(*head, *_flat(tokens, mask, row_scale), needed, with_entropy, with_jacobian)
-    if support is not None:
-        ids = _candidates(tokens, mask, support, _vocabulary_size(head))
+    if ids is not None:
         logprobs = _normalise_over(ids, _logits_at(head, ids), row_scale)
     return logprobs.view(tokens.shape), entropy.view(tokens.shape) if with_entropy else logprobs.new_empty(0)
 
@@ -122,6 +123,7 @@ def _flat(*tensors: Tensor | None) -> list[Tensor | None]:
 
 def _flatten(head: HeadArgs) -> HeadArgs:
     """The head with `[N, H]` hidden states, and the dtype that autocast now calls for."""
+    teach_flop_counters()
     rows = math.prod(head.hidden.shape[:-1])
     return head._replace(hidden=head.hidden.reshape(rows, head.hidden.shape[-1]), dtype=head.product_dtype)
 
@@ -146,7 +148,7 @@ def _logits_at(head: HeadArgs, ids: Tensor) -> Tensor:
 
 
 def _candidates(tokens: Tensor, mask: Tensor | None, support: Tensor, vocabulary_size: int) -> Tensor:
-    """`[..., 1 + K]` ids: the target, then the support's other tokens, once each. -1 fills the rest, and masked rows."""
+    """`[..., 1 + K]` ids: the target, then the support's other tokens once each. -1 fills the rest and masked rows."""
     live = torch.ones_like(tokens, dtype=torch.bool) if mask is None else check_mask(mask) != 0
     target = check_ids(tokens, live, vocabulary_size, "tokens").long()[..., None]
     others = check_ids(support, live[..., None] & (support != -1), vocabulary_size, "support").long().sort(-1).values

@@ -11,10 +11,11 @@ from grpo_ops.kernels.route import Keep
 from grpo_ops.kernels.selection import select_rows
 from grpo_ops.kernels.statistics import Scores, Upstream
 from grpo_ops.losses import metrics
+from grpo_ops.losses.config import needs_entropy
 from grpo_ops.losses.objective import Objective, evaluate, is_row_local, may_have_gradient
 from grpo_ops.ops.arguments import BATCH, HEAD, BatchArgs, split_head
 from grpo_ops.ops.objective import fake_metrics
-from grpo_ops.ops.registration import opaque_op, pad_gradients, restore, save
+from grpo_ops.ops.registration import opaque_op, pad_gradients, refuse_trainable_row_scale, restore, save
 
 
 @opaque_op(
@@ -28,6 +29,8 @@ def loss_sweep(*arguments: Any) -> tuple[Tensor, ...]:
     batch, flat_tokens = BatchArgs(*rest).batch(tokens, mask, head.accumulator), tokens.flatten()
     if not is_row_local(batch):
         raise ValueError("config makes a token's gradient depend on other tokens; expected a row-local objective")
+    if needs_entropy(batch.config) and not with_entropy:
+        raise ValueError("with_entropy is False; expected True, since config sets entropy_coef or top_entropy_quantile")
     plan, flat_mask = head.plan(flat_tokens, row_scale), None if mask is None else mask.flatten()
     needed = may_have_gradient(batch).flatten()
     index, front = select_rows(len(needed), tokens.device, plan.head.vocabulary_size, flat_tokens, flat_mask, needed)
@@ -46,12 +49,19 @@ def loss_sweep(*arguments: Any) -> tuple[Tensor, ...]:
     out = head.as_gradients(buffers, wanted)
     scores = Scores(*backward.score_and_differentiate(plan, index, front, with_entropy, keep, upstream_of, out))
     result = objective_of(scores)
-    if out.hidden is not None:
-        # A skipped row that turned out NaN must still reach a gradient scaler.
-        out.hidden.masked_fill_(result.by_logprobs.reshape(-1, 1).isnan(), torch.nan)
+    _mark_nan_rows(result.by_logprobs.flatten().isnan(), out)
     logprobs, entropy = (values.view(tokens.shape).clone() for values in (scores.logprobs, scores.entropy))
     measured = metrics.measure(result, entropy if with_entropy else None)
     return result.loss, measured, logprobs, entropy if with_entropy else entropy.new_empty(0), *buffers
+
+
+def _mark_nan_rows(is_nan: Tensor, out: backward.Gradients) -> None:
+    """A skipped row that turned out NaN must still reach a gradient scaler, whichever tensors train."""
+    if out.hidden is not None:
+        out.hidden[:, :1].masked_fill_(is_nan[:, None], torch.nan)
+    for parameter in out.parameters:
+        if parameter is not None:
+            parameter[:1].masked_fill_(is_nan.any(), torch.nan)
 
 
 @loss_sweep.register_fake
@@ -64,6 +74,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    refuse_trainable_row_scale(split_head(inputs)[1][2])
     wanted, dtypes = inputs[-1], [None if tensor is None else tensor.dtype for tensor in inputs[:4]]
     if any(needed and not want for needed, want in zip(ctx.needs_input_grad, wanted, strict=False)):
         raise ValueError(f"wanted is {wanted}; expected True for each of the head's tensors that requires grad")
@@ -74,14 +85,21 @@ def _backward(ctx: Any, by_loss: Tensor | None, *_: Any) -> tuple[Tensor | None,
     *gradients, dtypes = restore(ctx)
     if by_loss is None:
         return pad_gradients(ctx, [])
-    # A second [V, H] is avoided wherever nothing will read the first again. A tracer's tensors are subclasses.
-    multiply = Tensor.mul_ if type(gradients[0]) is Tensor and not graph_is_kept() else Tensor.mul
-    # The scale comes before the cast, or a gradient scaler could not save small gradients.
     scaled = [
-        multiply(gradient, by_loss).to(dtype) if needed else None
+        _scale(gradient, by_loss, dtype) if needed else None
         for gradient, dtype, needed in zip(gradients, dtypes, ctx.needs_input_grad, strict=False)
     ]
     return pad_gradients(ctx, scaled)
+
+
+def _scale(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The product comes before the cast, or a gradient scaler could not save small gradients."""
+    eager = type(gradient) is Tensor  # a tracer's tensors are subclasses
+    if eager and gradient.is_cuda and dtype.itemsize < gradient.dtype.itemsize:
+        # One pass over [V, H]. On a CPU this form makes an fp32 temporary.
+        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+    # A second [V, H] is avoided wherever nothing will read the first again.
+    return (gradient.mul_(factor) if eager and not graph_is_kept() else gradient * factor).to(dtype)
 
 
 loss_sweep.register_autograd(_backward, setup_context=_setup)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_ops.ops.flops import teach_flop_counters
+
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
@@ -40,6 +42,7 @@ def save(ctx: Any, values: Sequence[Any], *, constant_outputs: Sequence[Tensor] 
 
 def restore(ctx: Any) -> list[Any]:
     refuse_second_derivative()
+    teach_flop_counters()
     return [plain if saved is None else saved for saved, plain in zip(ctx.saved_tensors, ctx.plain_values, strict=True)]
 
 
@@ -47,6 +50,11 @@ def refuse_second_derivative() -> None:
     # once_differentiable would let this pass, and give a silently wrong second derivative.
     if torch.is_grad_enabled():
         raise RuntimeError("grpo_ops has no second derivative: call backward or grad with create_graph=False")
+
+
+def refuse_trainable_row_scale(row_scale: Tensor | None) -> None:
+    if row_scale is not None and row_scale.requires_grad:
+        raise ValueError("row_scale requires grad, and this op has no derivative for it; expected a detached tensor")
 
 
 def pad_gradients(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:

@@ -9,7 +9,14 @@ from grpo_ops.kernels import backward, forward
 from grpo_ops.kernels.selection import select_rows
 from grpo_ops.kernels.statistics import SCORE_FIELDS, Scores, Upstream
 from grpo_ops.ops.arguments import HEAD, split_head
-from grpo_ops.ops.registration import opaque_op, pad_gradients, restore, save, zero_where_masked
+from grpo_ops.ops.registration import (
+    opaque_op,
+    pad_gradients,
+    refuse_trainable_row_scale,
+    restore,
+    save,
+    zero_where_masked,
+)
 
 ROWS = "Tensor? tokens, Tensor? mask, Tensor? row_scale"  # each [N]
 SCORES = "Tensor logprobs, Tensor entropy, Tensor logsumexp, Tensor scores"
@@ -70,6 +77,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    refuse_trainable_row_scale(split_head(inputs)[1][2])
     save(ctx, [*inputs, *output[3:]], constant_outputs=output[3:])
 
 
