@@ -8,6 +8,8 @@ from grpo_ops.logprobs import selective_log_softmax
 from grpo_ops.loss import LossOutput, grpo_loss, loss_from_logprobs
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.tracing import profile
+from grpo_ops.trainer.forward import completion_forward
+from grpo_ops.trainer.generation import generation_mode
 
 __all__ = [
     "DeferredLogits",
@@ -15,7 +17,9 @@ __all__ = [
     "LossConfig",
     "LossOutput",
     "compile",
+    "completion_forward",
     "defer_logits",
+    "generation_mode",
     "grpo_loss",
     "loss_from_logprobs",
     "profile",

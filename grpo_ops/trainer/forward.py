@@ -1,0 +1,141 @@
+"""`completion_forward`."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Iterator, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops import _validation as validation
+from grpo_ops._settings import encode
+from grpo_ops.compilation.compile import is_compiled, language_model
+from grpo_ops.compilation.heads import find_head
+from grpo_ops.compilation.interception import ForwardPass, intercepting
+from grpo_ops.deferred.roots import Policy
+from grpo_ops.trainer.packing import Packing
+
+_REFUSED_INPUTS = {
+    "input_ids": "prompt_ids and completion_ids",
+    "attention_mask": "prompt_attention_mask and completion_attention_mask",
+    "past_key_values": "the whole prompt in prompt_ids",
+}
+
+
+def completion_forward(
+    model: nn.Module,
+    prompt_ids: Tensor,
+    completion_ids: Tensor,
+    *,
+    prompt_attention_mask: Tensor | None = None,
+    completion_attention_mask: Tensor | None = None,
+    **model_inputs: Any,
+) -> Any:
+    """Runs `model` on prompts and completions, each row as if it were alone.
+
+    Args:
+        model: A causal language model, compiled or not, or a wrapper around one.
+        prompt_ids: `[B, P]`, padded on either side.
+        completion_ids: `[B, T]`.
+        prompt_attention_mask: `[B, P]`, 0 on padding.
+        completion_attention_mask: `[B, T]`, 0 on padding. Tokens that only the loss ignores stay 1.
+        model_inputs: Passed on. Those with an entry for each token move with their tokens.
+
+    Returns:
+        The model's output. Its `logits` are deferred and `[B, T, V]`: `logits[b, t]` predicts `completion_ids[b, t]`.
+    """
+    inner = language_model(model)
+    _check_ids(prompt_ids, completion_ids)
+    for name, instead in _REFUSED_INPUTS.items():
+        if model_inputs.pop(name, None) is not None:
+            raise TypeError(f"{name} is given; expected {instead}")
+    model_inputs.pop("logits_to_keep", None)  # deferred rows cost nothing, and packing moves those that are wanted
+    packing = Packing.of(
+        _mask_for("prompt_attention_mask", prompt_attention_mask, prompt_ids),
+        _mask_for("completion_attention_mask", completion_attention_mask, completion_ids),
+    )
+    inputs = {name: packing.pack_input(name, value) for name, value in model_inputs.items()}
+    input_ids = packing.pack(torch.cat([prompt_ids, completion_ids], dim=1))
+
+    base: Any = inner.get_base_model() if hasattr(inner, "get_base_model") else inner  # type: ignore[operator]
+    parameters = inspect.signature(base.forward).parameters
+    takes_any = hasattr(base, "config") and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if "use_cache" in parameters or takes_any:
+        inputs.setdefault("use_cache", False)
+    if "attention_mask" in parameters and _needs_mask(base, inputs):
+        inputs["attention_mask"] = packing.live.long()
+    with _deferring(inner), _gradients_through_checkpoints(base):
+        output = model(input_ids=input_ids, **inputs) if "input_ids" in parameters else model(input_ids, **inputs)
+    return _with_completion_logits(output, packing)
+
+
+def _check_ids(prompt_ids: Tensor, completion_ids: Tensor) -> None:
+    validation.require_ids("prompt_ids", prompt_ids)
+    validation.require_ids("completion_ids", completion_ids)
+    if prompt_ids.ndim != 2 or prompt_ids.numel() == 0:
+        raise ValueError(f"prompt_ids has shape {tuple(prompt_ids.shape)}; expected [B, P] with at least one token")
+    if completion_ids.ndim != 2 or len(completion_ids) != len(prompt_ids):
+        raise ValueError(f"completion_ids has shape {tuple(completion_ids.shape)}; expected [{len(prompt_ids)}, T]")
+    if completion_ids.device != prompt_ids.device:
+        raise ValueError(f"completion_ids is on {completion_ids.device}; expected {prompt_ids.device}, as prompt_ids")
+
+
+def _mask_for(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
+    if mask is None:
+        return torch.ones_like(ids, dtype=torch.bool)
+    validation.require_tensor(name, mask)
+    validation.require_shape(name, mask, ids.shape, "one entry per token")
+    return mask.to(ids.device)
+
+
+def _needs_mask(model: nn.Module, inputs: dict[str, Any]) -> bool:
+    return True
+
+
+def _deferring(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    head = find_head(model)
+    if head is None or is_compiled(model):
+        return contextlib.nullcontext()
+    return intercepting(ForwardPass(head, encode(None), Policy()))
+
+
+@contextlib.contextmanager
+def _gradients_through_checkpoints(model: nn.Module) -> Iterator[None]:
+    """A reentrant checkpoint gives its block's adapters no gradient unless its input needs one."""
+    with contextlib.ExitStack() as stack:
+        modules = list(model.modules()) if torch.is_grad_enabled() else []
+        if any(module.training and vars(module).get("gradient_checkpointing") for module in modules):
+            for module in modules:
+                if isinstance(module, nn.Embedding) and not module.weight.requires_grad:
+                    stack.enter_context(module.register_forward_hook(_require_grad))
+        yield
+
+
+def _require_grad(module: nn.Module, args: Any, output: Any) -> Any:
+    if isinstance(output, Tensor) and torch.is_grad_enabled() and not output.requires_grad:
+        return output.detach().requires_grad_().clone()  # models write images into it, which a leaf forbids
+    return output
+
+
+def _with_completion_logits(output: Any, packing: Packing) -> Any:
+    if isinstance(output, Tensor):
+        output = SimpleNamespace(logits=output)
+    logits = output.get("logits") if isinstance(output, MutableMapping) else getattr(output, "logits", None)
+    if not isinstance(logits, Tensor):
+        raise TypeError(f"model returned a {type(output).__name__}; expected the logits, or an output with `logits`")
+    batch, width = packing.live.shape
+    if logits.ndim != 3 or len(logits) != batch or logits.shape[1] < width:
+        raise ValueError(f"model returned logits of shape {tuple(logits.shape)}; expected [{batch}, {width}, V]")
+    columns = packing.predictors.to(logits.device) + (logits.shape[1] - width)  # a soft prompt's rows come first
+    logits = logits[torch.arange(batch, device=logits.device)[:, None], columns]
+    if isinstance(output, MutableMapping):
+        output["logits"] = logits
+    elif hasattr(output, "_replace"):
+        output = output._replace(logits=logits)
+    else:
+        output = copy.copy(output)
+        object.__setattr__(output, "logits", logits)  # it may be a frozen dataclass
+    return output
