@@ -101,9 +101,9 @@ def _results(route: Route, block: Block, floor: Tensor) -> dict[str, Tensor]:
     return {name: values.to(_CPU).double() for name, values in results.items()}
 
 
-def normalised(sums: Sums, probabilities: Tensor) -> dict[str, Tensor]:
+def normalised(sums: Sums, probabilities: Tensor, rows: slice | Tensor = slice(None)) -> dict[str, Tensor]:
     return {
-        "log-sums": sums.shift + sums.total.log(),
-        "mean logits": sums.shift + sums.moment / sums.total,
-        "probabilities": probabilities / sums.total[:, None],
+        "log-sums": (sums.shift + sums.total.log())[rows],
+        "mean logits": (sums.shift + sums.moment / sums.total)[rows],
+        "probabilities": probabilities[rows] / sums.total[rows, None],
     }

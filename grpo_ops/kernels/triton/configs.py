@@ -1,4 +1,4 @@
-"""The block sizes that the product may use on each kind of device."""
+"""The block sizes that the product may use on each kind of device. None of them spills registers."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,36 @@ class GemmConfig:
     depth: int  # hidden entries per step
     warps: int
     stages: int
-    group: int = 8  # blocks of rows that cross the columns together
+    copy_engine: bool = False  # load through TMA wherever the operands' alignment allows
 
 
-def candidates(target: Target, dtype: torch.dtype) -> list[GemmConfig]:
-    """The first is used wherever nothing is timed."""
-    return [GemmConfig(128, 256, 64, 8, 3)]
+_WITHOUT_TENSOR_CORES = GemmConfig(64, 64, 16, 8, 2)
+_AMPERE = GemmConfig(128, 256, 64, 8, 3), GemmConfig(128, 128, 64, 8, 4), GemmConfig(128, 128, 32, 8, 3)
+_HOPPER = (
+    GemmConfig(128, 256, 64, 8, 4, copy_engine=True),
+    GemmConfig(128, 256, 64, 8, 3),
+    GemmConfig(128, 128, 64, 8, 5, copy_engine=True),
+)
+_BLACKWELL = GemmConfig(128, 128, 128, 8, 3, copy_engine=True), GemmConfig(128, 128, 64, 8, 5, copy_engine=True)
+_AMD = GemmConfig(128, 256, 64, 8, 2), GemmConfig(128, 128, 64, 4, 2)
+
+
+def candidates(target: Target, dtype: torch.dtype, *, softcap: bool) -> list[GemmConfig]:
+    """Those that fit the target. The first is used wherever nothing is timed."""
+    configs: tuple[GemmConfig, ...]
+    if dtype == torch.float32 or (isinstance(target.arch, int) and target.arch < 80):
+        return [_WITHOUT_TENSOR_CORES]
+    if not isinstance(target.arch, int):
+        configs = _AMD
+    elif 90 <= target.arch < 120:
+        configs = _HOPPER if target.arch < 100 else _BLACKWELL
+    else:
+        configs = _AMPERE[1:] if softcap else _AMPERE  # the widest has no registers left for a tanh
+    return [config for config in configs if _shared_memory(config, target, dtype) <= target.shared_memory]
+
+
+def _shared_memory(config: GemmConfig, target: Target, dtype: torch.dtype) -> int:
+    # Tensor cores that read registers, not shared memory, keep one stage there.
+    reads_shared = isinstance(target.arch, int) and 90 <= target.arch < 120
+    buffers = config.stages if reads_shared else config.stages - 1
+    return (config.rows + config.columns) * config.depth * dtype.itemsize * buffers

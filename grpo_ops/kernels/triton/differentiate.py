@@ -7,7 +7,15 @@ from torch import Tensor
 from grpo_ops.kernels.route import Block
 from grpo_ops.kernels.triton import runtime
 from grpo_ops.kernels.triton.arguments import ROW_VECTORS, VARYING, row_arguments, tail_arguments
-from grpo_ops.kernels.triton.elementwise import VANISHING, exp, load_rows, store_rounded, times_slope, without_targets
+from grpo_ops.kernels.triton.elementwise import (
+    VANISHING,
+    exp,
+    load_rows,
+    load_tile,
+    store_tile,
+    times_slope,
+    without_targets,
+)
 
 _ROWS, _COLUMNS = (32, 512) if runtime.INTERPRETED else (1, 2048)
 
@@ -32,19 +40,19 @@ def differentiate_kernel(
 ) -> None:
     blocks = (width + COLUMNS - 1) // COLUMNS
     rows = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    first = tl.program_id(0) % blocks * COLUMNS
+    columns = first + tl.arange(0, COLUMNS)
     live = rows < count
-    offsets = rows[:, None] * width + columns[None, :]
-    inside = live[:, None] & (columns < width)[None, :]
 
     targets, row_scale = load_rows(targets_ptr, row_scale_ptr, rows, live, start)
     shift = tl.load(shift_ptr + rows, mask=live, other=0.0)
     constant = tl.load(constant_ptr + rows, mask=live, other=0.0)
     linear = tl.load(linear_ptr + rows, mask=live, other=0.0)
-    logits = tl.load(logits_ptr + offsets, mask=inside, other=0.0)
-    exponents = without_targets(logits, row_scale, columns, width, targets) - shift[:, None]
+    logits = load_tile(logits_ptr, rows, live, columns, width)
+    scaled = without_targets(logits, row_scale, first, width, targets)
+    exponents = scaled - shift[:, None]
     gradient = exp(exponents) * (constant[:, None] + linear[:, None] * tl.maximum(exponents, VANISHING))
-    store_rounded(out_ptr + offsets, times_slope(gradient, logits, softcap), inside)
+    store_tile(out_ptr, rows, live, columns, width, times_slope(gradient, scaled, row_scale, softcap))
 
 
 def differentiate(block: Block, logits: Tensor, shift: Tensor, constant: Tensor, linear: Tensor, out: Tensor) -> None:

@@ -46,17 +46,18 @@ def to_logits(
 
 
 @triton.jit
-def times_slope(values: tl.tensor, logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+def times_slope(values: tl.tensor, scaled: tl.tensor, row_scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """Takes the result of `without_targets`: keeping the logits as well would spill registers."""
     if softcap is not None:
-        ratio = logits * (1 / softcap)
-        values *= 1 - ratio * ratio
+        ratio = scaled * (1 / (softcap * row_scale))[:, None]
+        values *= tl.maximum(1 - ratio * ratio, 0.0)
     return values
 
 
 @triton.jit
 def load_rows(
     targets_ptr: tl.tensor, row_scale_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, start: tl.tensor
-) -> tuple:
+) -> tl.tuple:
     """Each row's target among the tile's columns, and its scale."""
     targets = (tl.load(targets_ptr + rows, mask=live, other=-1) - start).to(tl.int32)
     if row_scale_ptr is None:
@@ -68,15 +69,28 @@ def load_rows(
 
 @triton.jit
 def without_targets(
-    logits: tl.tensor, row_scale: tl.tensor, columns: tl.tensor, width: tl.tensor, targets: tl.tensor
+    logits: tl.tensor, row_scale: tl.tensor, first: tl.tensor, width: tl.tensor, targets: tl.tensor
 ) -> tl.tensor:
-    """Applies the row scale, and puts -inf at each row's target and past the last column."""
-    counted = (columns < width)[None, :] & (columns[None, :] != targets[:, None])
-    return tl.where(counted, logits * row_scale[:, None], -float("inf"))
+    """Applies the row scale, and puts -inf at each row's target and past the last column. `first` is a column."""
+    index = tl.arange(0, logits.shape[1])[None, :]
+    scaled = tl.where(index != (targets - first)[:, None], logits * row_scale[:, None], -float("inf"))
+    if first + logits.shape[1] > width:
+        scaled = tl.where(index < width - first, scaled, -float("inf"))
+    return scaled
 
 
 @triton.jit
-def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+def load_tile(tile_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    pointers = (tile_ptr + rows * width)[:, None] + columns[None, :]
+    return tl.load(pointers, mask=live[:, None] & (columns < width)[None, :], other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_tile(
+    tile_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, width: tl.tensor, values: tl.tensor
+) -> None:
+    pointers = (tile_ptr + rows * width)[:, None] + columns[None, :]
+    mask = live[:, None] & (columns < width)[None, :]
     if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
         # The interpreter truncates to bf16, where a device rounds to nearest even.
         bits = values.to(tl.uint32, bitcast=True)

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from grpo_ops.kernels.route import Block, Keep, Sums
 from grpo_ops.kernels.triton import runtime
@@ -23,7 +24,7 @@ from grpo_ops.kernels.triton.elementwise import (
     VANISHING,
     exp,
     load_rows,
-    store_rounded,
+    store_tile,
     times_slope,
     to_logits,
     without_targets,
@@ -35,7 +36,7 @@ _REACH = tl.constexpr(20.0)
 
 
 @triton.jit
-def _block_of_program(count: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr, GROUP: tl.constexpr) -> tuple:
+def _block_of_program(count: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
     """Neighbouring programs take `GROUP` blocks of rows across the columns, so that they share both operands in L2."""
     first = tl.program_id(0) // (GROUP * blocks) * GROUP
     within = tl.program_id(0) % (GROUP * blocks)
@@ -44,17 +45,24 @@ def _block_of_program(count: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr, G
 
 
 @triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, products: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # its bf16 product is wrong
+        left = left.to(tl.float32)
+        right = right.to(tl.float32)
+    return tl.dot(left, right, products, input_precision="ieee")  # Triton's default for fp32 is TF32
+
+
+@triton.jit
 def _add_product(
     products: tl.tensor,
     hidden_ptrs: tl.tensor,  # [ROWS], to the start of each row
     live: tl.tensor,
     weight_ptr: tl.tensor,
-    strides: tuple,
+    strides: tl.tuple,
     columns: tl.tensor,
     width: tl.tensor,
     SIZE: tl.constexpr,
     DEPTH: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> tl.tensor:
     steps = tl.arange(0, DEPTH)
     left_ptrs = hidden_ptrs[:, None] + steps[None, :]
@@ -67,13 +75,23 @@ def _add_product(
             right_mask &= (steps < SIZE - first)[:, None]
         left = tl.load(left_ptrs, mask=left_mask, other=0.0)
         right = tl.load(right_ptrs, mask=right_mask, other=0.0)
-        if INTERPRETED:  # its bf16 product is wrong
-            left = left.to(tl.float32)
-            right = right.to(tl.float32)
-        products = tl.dot(left, right, products, input_precision=PRECISION)
+        products = _dot(left, right, products)
         left_ptrs += DEPTH
         right_ptrs += tl.cast(strides[1], tl.int64) * DEPTH
     return products
+
+
+@triton.jit
+def _store_in_strips(
+    tile_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, first: tl.tensor, width: tl.tensor, values: tl.tensor
+) -> None:
+    """A store works on a rearranged copy, and the registers do not hold a second block."""
+    if values.shape[1] <= 64:
+        store_tile(tile_ptr, rows, live, first + tl.arange(0, values.shape[1]), width, values)
+    else:
+        left, right = values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
+        _store_in_strips(tile_ptr, rows, live, first, width, left)
+        _store_in_strips(tile_ptr, rows, live, first + values.shape[1] // 2, width, right)
 
 
 @triton.jit
@@ -89,9 +107,11 @@ def _shared_shift(peak: tl.tensor, floor: tl.tensor, target: tl.tensor, has_targ
 def gemm_kernel(
     hidden_ptr: tl.tensor,  # [count, SIZE + RANK]
     weight_ptr: tl.tensor,  # [width, SIZE]
-    weight_strides: tuple,
+    weight_strides: tl.tuple,
     adapter_ptr: tl.tensor,  # [width, RANK]
-    adapter_strides: tuple,
+    adapter_strides: tl.tuple,
+    hidden_blocks: tl.tensor,  # the copy engine's descriptors of the first two, or None
+    weight_blocks: tl.tensor,
     floor_ptr: tl.tensor,
     target_logits_ptr: tl.tensor,
     partials_ptr: tl.tensor,  # [count, 3, blocks of columns]
@@ -108,7 +128,6 @@ def gemm_kernel(
     keep: tl.tensor,
     SIZE: tl.constexpr,
     RANK: tl.constexpr,
-    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -117,27 +136,29 @@ def gemm_kernel(
     blocks = (width + COLUMNS - 1) // COLUMNS
     row_block, column_block = _block_of_program(count, blocks, ROWS, GROUP)
     rows = row_block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = column_block * COLUMNS + tl.arange(0, COLUMNS)
+    first_column = column_block * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)
     live = rows < count
 
     hidden_ptrs = hidden_ptr + rows * (SIZE + RANK)
     products = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    products = _add_product(
-        products, hidden_ptrs, live, weight_ptr, weight_strides, columns, width, SIZE, DEPTH, PRECISION
-    )
+    if hidden_blocks is None:
+        products = _add_product(products, hidden_ptrs, live, weight_ptr, weight_strides, columns, width, SIZE, DEPTH)
+    else:
+        for first in range(0, SIZE, DEPTH):
+            left = hidden_blocks.load([row_block * ROWS, first])
+            right = weight_blocks.load([first_column, first])
+            products = _dot(left, tl.trans(right), products)
     if RANK > 0:
-        products = _add_product(
-            products, hidden_ptrs + SIZE, live, adapter_ptr, adapter_strides, columns, width, RANK, 16, PRECISION
-        )
+        hidden_ptrs += SIZE
+        products = _add_product(products, hidden_ptrs, live, adapter_ptr, adapter_strides, columns, width, RANK, 16)
 
     logits = to_logits(products, columns, width, bias_ptr, scale, softcap)
-    offsets = rows[:, None] * width + columns[None, :]
-    inside = live[:, None] & (columns < width)[None, :]
     if keep == KEEP_LOGITS:
-        tl.store(logits_ptr + offsets, logits, mask=inside)
+        _store_in_strips(logits_ptr, rows, live, first_column, width, logits)
 
     targets, row_scale = load_rows(targets_ptr, row_scale_ptr, rows, live, start)
-    scaled = without_targets(logits, row_scale, columns, width, targets)
+    scaled = without_targets(logits, row_scale, first_column, width, targets)
     peak = tl.max(scaled, 1)
     floor = tl.load(floor_ptr + rows, mask=live, other=0.0)
     if probabilities_ptr.dtype.element_ty == tl.float16:  # too narrow for a guess
@@ -149,16 +170,20 @@ def gemm_kernel(
 
     exponents = scaled - shift[:, None]
     powers = exp(exponents)
+    total = tl.sum(powers, 1)
+    moment = tl.sum(powers * tl.maximum(exponents, VANISHING), 1)
     partials_ptrs = partials_ptr + rows * 3 * blocks + column_block
     tl.store(partials_ptrs, shift, mask=live)
-    tl.store(partials_ptrs + blocks, tl.sum(powers, 1), mask=live)
-    tl.store(partials_ptrs + 2 * blocks, tl.sum(powers * tl.maximum(exponents, VANISHING), 1), mask=live)
-    if keep == KEEP_PROBABILITIES:
-        store_rounded(probabilities_ptr + offsets, times_slope(powers, logits, softcap), inside)
+    tl.store(partials_ptrs + blocks, total, mask=live)
+    tl.store(partials_ptrs + 2 * blocks, moment, mask=live)
+    # A mask, since under a branch the softcap's slope would keep a second block of registers alive.
+    wanted = live & (keep == KEEP_PROBABILITIES)
+    probabilities = times_slope(powers, scaled, row_scale, softcap)
+    _store_in_strips(probabilities_ptr, rows, wanted, first_column, width, probabilities)
 
 
 def sweep(block: Block, floor: Tensor, keep: Keep, out: Tensor | None, config: GemmConfig) -> Sums:
-    (count, width), hidden = block.shape, block.rows.hidden
+    (count, width), hidden = block.shape, block.rows.hidden.contiguous()
     weight, adapter = (*block.head.weights, None)[:2]
     assert weight is not None
     blocks = triton.cdiv(width, config.columns)
@@ -168,11 +193,12 @@ def sweep(block: Block, floor: Tensor, keep: Keep, out: Tensor | None, config: G
         gemm_kernel,
         triton.cdiv(count, config.rows) * blocks,
         hidden.device,
-        hidden.contiguous(),
+        hidden,
         weight,
         weight.stride(),
         adapter,
         None if adapter is None else adapter.stride(),
+        *_descriptors(hidden[:, : weight.shape[1]], weight, config),
         floor.contiguous(),
         block.rows.target_logits.contiguous(),
         partials,
@@ -181,12 +207,23 @@ def sweep(block: Block, floor: Tensor, keep: Keep, out: Tensor | None, config: G
         *kept,
         SIZE=weight.shape[1],
         RANK=hidden.shape[1] - weight.shape[1],
-        PRECISION="ieee",
         ROWS=config.rows,
         COLUMNS=config.columns,
         DEPTH=config.depth,
-        GROUP=config.group,
+        GROUP=16,
         num_warps=config.warps,
         num_stages=config.stages,
     )
     return merge(partials, kept[0], width, config.columns, stored=keep is Keep.PROBABILITIES)
+
+
+def _descriptors(hidden: Tensor, weight: Tensor, config: GemmConfig) -> tuple[TensorDescriptor | None, ...]:
+    if not (config.copy_engine and all(map(_suits_copy_engine, (hidden, weight)))):
+        return None, None
+    operands = (hidden, config.rows), (weight, config.columns)
+    return tuple(TensorDescriptor.from_tensor(operand, [size, config.depth]) for operand, size in operands)
+
+
+def _suits_copy_engine(operand: Tensor) -> bool:
+    aligned = operand.data_ptr() % 16 == 0 and operand.stride(0) * operand.itemsize % 16 == 0
+    return aligned and operand.stride(1) == 1 and operand.stride(0) >= operand.shape[1] and operand.numel() > 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from grpo_ops.kernels.route import Sums
 from grpo_ops.kernels.triton import runtime
-from grpo_ops.kernels.triton.elementwise import LOWEST, VANISHING, exp, store_rounded
+from grpo_ops.kernels.triton.elementwise import LOWEST, VANISHING, exp, load_tile, store_tile
 
 _ROWS, _BLOCKS = (32, 4) if runtime.INTERPRETED else (1, 512)
 
@@ -54,11 +54,11 @@ def merge_kernel(
 
     if tl.max(disagreement) > 0:
         for first in range(0, stored_width, 8 * BLOCK_WIDTH):
-            columns = first + tl.arange(0, 8 * BLOCK_WIDTH)[None, :]
-            inside = live[:, None] & (columns < width)
-            gaps = tl.load(shifts_ptrs + columns // BLOCK_WIDTH, mask=inside, other=LOWEST) - shift[:, None]
-            pointers = probabilities_ptr + rows[:, None] * width + columns
-            store_rounded(pointers, tl.load(pointers, mask=inside, other=0.0).to(tl.float32) * exp(gaps), inside)
+            columns = first + tl.arange(0, 8 * BLOCK_WIDTH)
+            index = tl.minimum(columns // BLOCK_WIDTH, blocks - 1)[None, :]
+            decay = exp(tl.load(shifts_ptrs + index, mask=live[:, None], other=LOWEST) - shift[:, None])
+            stored = load_tile(probabilities_ptr, rows, live, columns, width)
+            store_tile(probabilities_ptr, rows, live, columns, width, stored * decay)
 
 
 def merge(partials: Tensor, probabilities: Tensor, width: int, block_width: int, *, stored: bool) -> Sums:

@@ -15,7 +15,8 @@ from grpo_ops.kernels.triton.elementwise import (
     VANISHING,
     exp,
     load_rows,
-    store_rounded,
+    load_tile,
+    store_tile,
     times_slope,
     to_logits,
     without_targets,
@@ -53,13 +54,11 @@ def reduce_kernel(
 
     for first in range(0, width, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
-        offsets = rows[:, None] * width + columns[None, :]
-        inside = live[:, None] & (columns < width)[None, :]
-        products = tl.load(products_ptr + offsets, mask=inside, other=0.0)
+        products = load_tile(products_ptr, rows, live, columns, width)
         logits = to_logits(products, columns, width, bias_ptr, scale, softcap)
         if keep == KEEP_LOGITS:
-            tl.store(logits_ptr + offsets, logits, mask=inside)
-        scaled = without_targets(logits, row_scale, columns, width, targets)
+            store_tile(logits_ptr, rows, live, columns, width, logits)
+        scaled = without_targets(logits, row_scale, first, width, targets)
         peak = tl.max(scaled, 1)
         if probabilities_ptr.dtype.element_ty == tl.float16:
             peak -= FP16_HEADROOM
@@ -79,12 +78,11 @@ def reduce_kernel(
     if keep == KEEP_PROBABILITIES:
         for first in range(0, width, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)
-            offsets = rows[:, None] * width + columns[None, :]
-            inside = live[:, None] & (columns < width)[None, :]
-            products = tl.load(products_ptr + offsets, mask=inside, other=0.0)
+            products = load_tile(products_ptr, rows, live, columns, width)
             logits = to_logits(products, columns, width, bias_ptr, scale, softcap)
-            powers = exp(without_targets(logits, row_scale, columns, width, targets) - shift[:, None])
-            store_rounded(probabilities_ptr + offsets, times_slope(powers, logits, softcap), inside)
+            scaled = without_targets(logits, row_scale, first, width, targets)
+            powers = exp(scaled - shift[:, None])
+            store_tile(probabilities_ptr, rows, live, columns, width, times_slope(powers, scaled, row_scale, softcap))
 
 
 def reduce(block: Block, products: Tensor, floor: Tensor, keep: Keep, out: Tensor | None) -> Sums:

@@ -7,10 +7,9 @@ from grpo_ops.kernels.head import Head
 from grpo_ops.kernels.products import multiplies_into_fp32
 from grpo_ops.kernels.route import Block, Keep, Route, Sums
 from grpo_ops.kernels.triton import gemm
-from grpo_ops.kernels.triton.configs import candidates
 from grpo_ops.kernels.triton.differentiate import differentiate
 from grpo_ops.kernels.triton.reduce import reduce
-from grpo_ops.kernels.triton.runtime import target_of
+from grpo_ops.kernels.triton.tuning import config_for
 
 
 class RowsRoute(Route):
@@ -54,4 +53,4 @@ class GemmRoute(RowsRoute):
         return 0  # three numbers for each block of columns round to that
 
     def sweep(self, block: Block, floor: Tensor, keep: Keep, out: Tensor | None, entropy: bool) -> Sums:
-        return gemm.sweep(block, floor, keep, out, candidates(target_of(block.head.device), block.rows.hidden.dtype)[0])
+        return gemm.sweep(block, floor, keep, out, config_for(block))
