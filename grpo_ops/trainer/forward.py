@@ -47,7 +47,6 @@ def completion_forward(
     Returns:
         The model's output. Its `logits` are deferred and `[B, T, V]`: `logits[b, t]` predicts `completion_ids[b, t]`.
     """
-    inner = language_model(model)
     _check_ids(prompt_ids, completion_ids)
     for name, instead in _REFUSED_INPUTS.items():
         if model_inputs.pop(name, None) is not None:
@@ -57,15 +56,20 @@ def completion_forward(
         _mask_for("prompt_attention_mask", prompt_attention_mask, prompt_ids),
         _mask_for("completion_attention_mask", completion_attention_mask, completion_ids),
     )
-    inputs = {name: packing.pack_input(name, value) for name, value in model_inputs.items()}
-    input_ids = packing.pack(torch.cat([prompt_ids, completion_ids], dim=1))
+    return packed_forward(model, torch.cat([prompt_ids, completion_ids], dim=1), packing, model_inputs)
 
-    base: Any = inner.get_base_model() if hasattr(inner, "get_base_model") else inner  # type: ignore[operator]
-    parameters = inspect.signature(base.forward).parameters
+
+def packed_forward(model: nn.Module, input_ids: Tensor, packing: Packing, model_inputs: dict[str, Any]) -> Any:
+    inner: Any = language_model(model)
+    base = inner.get_base_model() if hasattr(inner, "get_base_model") else inner  # PEFT's forward takes anything
+    parameters = inspect.signature(type(base).forward).parameters
     takes_any = hasattr(base, "config") and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    input_ids = packing.pack(input_ids)
+    inputs = {name: packing.pack_input(name, value) for name, value in model_inputs.items()}
     if "use_cache" in parameters or takes_any:
         inputs.setdefault("use_cache", False)
-    if "attention_mask" in parameters and _needs_mask(base, inputs):
+    if ("attention_mask" in parameters or takes_any) and _needs_mask(base, inputs):
         inputs["attention_mask"] = packing.live.long()
     with _deferring(inner), _gradients_through_checkpoints(base):
         output = model(input_ids=input_ids, **inputs) if "input_ids" in parameters else model(input_ids, **inputs)

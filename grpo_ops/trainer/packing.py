@@ -26,7 +26,8 @@ class Packing:
     padded: bool
 
     @classmethod
-    def of(cls, prompt_mask: Tensor, completion_mask: Tensor) -> "Packing":
+    def of(cls, prompt_mask: Tensor, completion_mask: Tensor, multiple: int = 1) -> "Packing":
+        """As wide as the longest row, rounded up to `multiple` where the batch has that many columns."""
         mask, prompt_width = torch.cat([prompt_mask, completion_mask], dim=1), prompt_mask.shape[1]
         live = mask != 0
         lengths, unprompted = live.sum(1), live[:, prompt_width:].any(1) & ~live[:, :prompt_width].any(1)
@@ -40,7 +41,8 @@ class Packing:
             row = int(unprompted.nonzero()[0])
             raise ValueError(f"prompt_attention_mask is all 0 in row {row}; expected a token to predict the next from")
 
-        width = max(longest, min(2, mask.shape[1]))  # a single column would be taken for a decoding step
+        width = max(longest, 2)  # a single column would be taken for a decoding step
+        width = min(width + -width % multiple, mask.shape[1])
         source = torch.argsort(~live, dim=1, stable=True)[:, :width]
         predictors = (live.cumsum(1)[:, prompt_width - 1 : -1] - 1).clamp(min=0)
         return cls(source, live.gather(1, source), predictors, prompt_width, shortest < width)

@@ -1,0 +1,170 @@
+"""A drop-in for TRL's `GRPOTrainer`.
+
+TRL calls `model(..., labels=..., fused_lm_head=True)` for log-probs. It is handed a stand-in for the model there, so
+its own code still batches the images, runs the entropy controller and writes every log.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops.compilation.compile import language_model
+from grpo_ops.compilation.heads import find_head
+from grpo_ops.logprobs import selective_log_softmax
+from grpo_ops.loss import grpo_loss
+from grpo_ops.losses.config import LossConfig
+from grpo_ops.trainer.forward import packed_forward
+from grpo_ops.trainer.packing import Packing
+
+__all__ = ["GRPOTrainer"]
+
+_SERVED_VERSION = "1.20"
+
+try:
+    import trl
+except ModuleNotFoundError as error:
+    raise ImportError(f"grpo_ops.integrations.trl needs TRL {_SERVED_VERSION}.x: install grpo-ops[trl]") from error
+if trl.__version__.split(".")[:2] != _SERVED_VERSION.split("."):
+    raise ImportError(
+        f"TRL {trl.__version__} is installed; grpo_ops.integrations.trl serves TRL {_SERVED_VERSION}.x. "
+        "With any other, write the step on grpo_ops.completion_forward and grpo_ops.grpo_loss."
+    )
+
+# A subclass that overrides one of these has changed the objective, which grpo_loss would not know.
+_PARTS_OF_THE_LOSS = ("_get_per_token_logps_and_entropies", "get_off_policy_mask", "get_gamma_weights")
+
+_Score = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]  # logits, ids, mask, support
+
+
+class GRPOTrainer(trl.GRPOTrainer):
+    """TRL's trainer, with the same arguments, logs and checkpoints, computing its loss through grpo_ops."""
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        def score(logits: Tensor, tokens: Tensor, mask: Tensor, support: Tensor | None) -> Any:
+            settings = {"mask": mask, "temperature": self.temperature, "support": support}
+            if compute_entropy:
+                return selective_log_softmax(logits, tokens, return_entropy=True, **settings)
+            return selective_log_softmax(logits, tokens, **settings), None
+
+        stand_in = model if isinstance(model, _StandIn) else _StandIn(self, model, logits_to_keep, score)
+        return super()._get_per_token_logps_and_entropies(
+            stand_in, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *args, **kwargs
+        )
+
+    def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        # Neither evaluation nor an entropy quantile, which needs every score first, gains from a single pass.
+        is_one_pass = self.model.training and self.top_entropy_quantile >= 1
+        is_stock = super()._compute_loss.__func__ is trl.GRPOTrainer._compute_loss and all(
+            _function_of(getattr(self, name)) is getattr(GRPOTrainer, name) for name in _PARTS_OF_THE_LOSS
+        )
+        if not (is_one_pass and is_stock):
+            return super()._compute_loss(model, inputs)
+
+        steps, old_logprobs, losses = self.current_gradient_accumulation_steps, inputs.get("old_per_token_logps"), []
+        tokens_per_rank = inputs["num_items_in_batch"].clamp(min=1) / self.accelerator.num_processes
+
+        def score(logits: Tensor, tokens: Tensor, mask: Tensor, support: Tensor | None) -> Any:
+            mask = mask * inputs.get("tool_mask", 1)
+            output = grpo_loss(
+                logits,
+                tokens,
+                inputs["advantages"],
+                mask=mask,
+                old_logprobs=old_logprobs,
+                ref_logprobs=inputs.get("ref_per_token_logps"),
+                sampler_logprobs=inputs.get("sampling_per_token_logps"),
+                temperature=self.temperature,
+                support=support,
+                num_tokens=tokens_per_rank * steps / self.args.steps_per_generation,
+                accumulation_steps=steps,
+                config=_loss_config(self),
+            )
+            losses.append(output.loss)
+            # TRL masks by multiplying, so an unscored tool token must not overflow its ratio.
+            return output.logprobs.where(mask != 0, 0 if old_logprobs is None else old_logprobs), output.entropy
+
+        stand_in = _StandIn(self, model, inputs["completion_ids"].shape[1], score)
+        super()._compute_loss(stand_in, inputs)  # on detached [B, T] values, for the logs alone
+        (loss,) = losses
+        return loss + self.router_aux_loss_coef * stand_in.aux_loss / steps if self.aux_loss_enabled else loss
+
+
+def _function_of(method: Any) -> Any:
+    return getattr(method, "__func__", method)
+
+
+def _loss_config(trainer: Any) -> LossConfig:
+    """Read on every step, and from the trainer before its arguments, as TRL does: callbacks may schedule them."""
+    names = [field.name for field in dataclasses.fields(LossConfig)]
+    settings = {name: getattr(trainer if hasattr(trainer, name) else trainer.args, name) for name in names}
+    settings["epsilon"] = trainer.epsilon_low
+    settings["vllm_importance_sampling_correction"] &= trainer.use_vllm
+    is_gated = trainer.use_adaptive_entropy and trainer._last_world_entropy > trainer.args.entropy_target
+    if is_gated or not trainer._entropy_bonus_enabled:
+        settings["entropy_coef"] = 0.0
+    return LossConfig(**settings)
+
+
+@dataclasses.dataclass
+class _StandIn:
+    """Answers the call that TRL makes to a model with its own fused head."""
+
+    trainer: Any
+    model: nn.Module
+    completion_width: int
+    score: _Score
+    aux_loss: Tensor | None = None
+
+    def __call__(self, *, input_ids: Tensor, attention_mask: Tensor, **inputs: Any) -> SimpleNamespace:
+        del inputs["labels"], inputs["fused_lm_head"]
+        start, support = input_ids.shape[1] - self.completion_width, inputs.pop("support_ids", None)
+        packing = Packing.of(attention_mask[:, :start], attention_mask[:, start:], self.trainer.pad_to_multiple_of or 1)
+        with _head_outside_autocast(self.model) if self.trainer.args.cast_lm_head_to_fp32 else contextlib.nullcontext():
+            output = packed_forward(self.model, input_ids, packing, inputs)
+        support = None if support is None else support[:, start:]
+        logprobs, entropy = self.score(output.logits, input_ids[:, start:], attention_mask[:, start:], support)
+        if inputs.get("output_router_logits"):
+            self.aux_loss = _balancing_loss(self.trainer.model.config, output.router_logits, packing.live)
+        return SimpleNamespace(log_probs=logprobs, entropy=entropy, aux_loss=self.aux_loss)
+
+
+def _balancing_loss(config: Any, router_logits: tuple[Tensor, ...] | None, mask: Tensor) -> Tensor:
+    """TRL uses Mixtral's loss for every mixture of experts, also those whose own forward computes none."""
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    if not router_logits:
+        return torch.zeros((), device=mask.device)
+    experts, chosen = router_logits[0].shape[-1], config.get_text_config().num_experts_per_tok
+    return load_balancing_loss_func(router_logits, experts, chosen, mask.long())
+
+
+@contextlib.contextmanager
+def _head_outside_autocast(model: nn.Module) -> Iterator[None]:
+    """TRL's fp32 head casts its operands, which autocast would cast back."""
+    head: Any = find_head(language_model(model))
+    forward = head.forward
+
+    def in_fp32(hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return forward(hidden)
+
+    head.forward = in_fp32
+    try:
+        yield
+    finally:
+        head.forward = forward
