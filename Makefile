@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: peers demo test lint
 
 demo: $(VENV)/.demo
 	$(BIN)/grpo-ops demo
@@ -14,6 +14,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Only the benchmarks use these. Their own requirements would replace torch, transformers and TRL.
+peers: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps liger-kernel==0.8.7 'unsloth-zoo==2026.10.*'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
