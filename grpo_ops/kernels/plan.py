@@ -12,7 +12,7 @@ from grpo_ops.kernels.phases import tally
 from grpo_ops.kernels.products import Workspace
 from grpo_ops.kernels.route import Keep, Route
 
-# A CPU's products reach full speed at 512 rows, whose fp32 probabilities fit in this for a vocabulary of 160,000.
+# Holds 512 rows of fp32 probabilities for a vocabulary of 155,000. Twice the rows would save a CPU only 4% of its time.
 _CPU_WORKSPACE_BYTES = 320 * 2**20
 _DEVICE_WORKSPACE_BYTES = 2**30
 _WIDEST_GRADIENT_TILE = 16384

@@ -1,0 +1,80 @@
+"""Reads from a trace where the ops' time went."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_ops.kernels.phases import PHASE_PREFIX
+
+Event = dict[str, Any]
+BETWEEN_PHASES = "between phases"
+_PRODUCT_OPS = ("aten::mm", "aten::addmm")
+_PRODUCT_KERNEL = "gemm_kernel"  # the Triton product, whose time includes its epilogue
+
+
+@dataclass
+class Cost:
+    """Seconds: of the host in a CPU's trace, and of the kernels in a GPU's."""
+
+    total: float = 0.0
+    products: float = 0.0
+    calls: int = 0
+
+
+class _Spans:
+    """Those of the events that no other contains, searchable by time."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self._by_thread: dict[Any, list[Event]] = defaultdict(list)
+        self.events: list[Event] = []
+        for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+            if self.around(event) is None:
+                self._by_thread[event["tid"]].append(event)
+                self.events.append(event)
+
+    def around(self, event: Event) -> Event | None:
+        spans = self._by_thread[event["tid"]]
+        place = bisect.bisect_right(spans, event["ts"], key=lambda span: span["ts"])
+        return spans[place - 1] if place and event["ts"] < spans[place - 1]["ts"] + spans[place - 1]["dur"] else None
+
+
+def costs_by_phase(events: list[Event]) -> dict[str, Cost]:
+    """For the events of a trace that `grpo_ops.profile` wrote."""
+
+    def spans(matches: Callable[[str], bool]) -> _Spans:
+        return _Spans(event for event in events if event.get("cat") == "cpu_op" and matches(event["name"]))
+
+    ops = spans(lambda name: name.startswith("grpo_ops::"))
+    phases = spans(lambda name: name.startswith(PHASE_PREFIX))
+    products = spans(lambda name: name in _PRODUCT_OPS)
+    costs: dict[str, Cost] = defaultdict(Cost)
+
+    def cost_at(event: Event) -> Cost:
+        phase = phases.around(event)
+        return costs[BETWEEN_PHASES if phase is None else phase["name"].removeprefix(PHASE_PREFIX)]
+
+    for phase in phases.events:
+        cost_at(phase).calls += 1
+    launched = _launches(events)
+    for launch, kernel in launched:
+        if ops.around(launch):
+            cost_at(launch).total += kernel["dur"] / 1e6
+            if kernel["name"] == _PRODUCT_KERNEL or products.around(launch):
+                cost_at(launch).products += kernel["dur"] / 1e6
+    if not launched:
+        for phase in phases.events:
+            cost_at(phase).total += phase["dur"] / 1e6
+        for product in filter(ops.around, products.events):
+            cost_at(product).products += product["dur"] / 1e6
+        in_ops, in_phases = (sum(event["dur"] for event in part.events) for part in (ops, phases))
+        costs[BETWEEN_PHASES].total = (in_ops - in_phases) / 1e6
+    return dict(costs)
+
+
+def _launches(events: list[Event]) -> list[tuple[Event, Event]]:
+    """Each piece of a device's work, after the host's call that started it."""
+    calls = {event["args"].get("correlation"): event for event in events if event.get("cat") == "runtime"}
+    work = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
+    return [(calls[event["args"]["correlation"]], event) for event in work if event["args"]["correlation"] in calls]

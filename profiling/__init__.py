@@ -1,0 +1,1 @@
+"""Benchmarks and reports. Run each from the repository root, as `python -m profiling.<name>`."""
