@@ -1,5 +1,7 @@
 """Every private torch name that the library uses, so that an upgrade has one file to check."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -76,3 +78,57 @@ def sets_grad_mode(function: Any) -> bool:
 
 def profiler_is_running() -> bool:
     return torch.autograd._profiler_enabled()
+
+
+def hides_code(function: Any) -> bool:
+    """Whether a node of Dynamo's runs a subgraph or a user's kernel, either of which may write to its inputs."""
+    return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+@contextlib.contextmanager
+def tracing_context(examples: list[Any]) -> Iterator[None]:
+    """Lets a backend compute with Dynamo's fake tensors without adding to the data-dependent sizes of its graph."""
+    mode = next((example.fake_mode for example in examples if hasattr(example, "fake_mode")), None)
+    with contextlib.ExitStack() as stack:
+        if mode is not None:
+            stack.enter_context(mode)
+            stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A clone that shares memory until either side is written to."""
+    return torch._lazy_clone(tensor)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def local_tensor(distributed: Any) -> Tensor:
+    """A DTensor's own memory, outside autograd."""
+    return distributed._local_tensor
+
+
+def is_flat_parameter(tensor: Tensor) -> bool:
+    """Whether FSDP1 made it."""
+    return getattr(tensor, "_is_flat_param", False)
+
+
+def fsdp_gathered_parameters() -> list[tuple[Tensor, Tensor, bool]]:
+    """Each parameter that FSDP2 now holds gathered, its sharded original, and whether it reshards after forward."""
+    registry = getattr(getattr(torch.distributed, "_composable_state", None), "_module_state_mapping", {})
+    found = []
+    for state in [reference() for reference in list(registry.values())]:
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+            if group is not None and group.is_unsharded:
+                reshards = group._reshard_after_forward
+                found += [(held.unsharded_param, held.sharded_param, reshards) for held in group.fsdp_params]
+    return found
+
+
+def native_linear() -> Any:
+    """`torch.nn.functional.linear`, whatever has replaced it."""
+    return torch._C._nn.linear

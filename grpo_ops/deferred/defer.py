@@ -8,9 +8,11 @@ from torch import Tensor
 
 from grpo_ops import _validation as validation
 from grpo_ops._settings import decode, encode
+from grpo_ops._torch_internals import without_dynamo
 from grpo_ops.deferred.roots import Policy, Root
 from grpo_ops.deferred.tensor import DeferredLogits, from_root
 from grpo_ops.deferred.traced import TracedLogits, apply_tail
+from grpo_ops.deferred.wrappers import Held, hold, is_dtensor
 from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.kernels.shard import Shard
 from grpo_ops.ops.arguments import product_dtype
@@ -30,7 +32,8 @@ def defer_logits(
     """Deferred `z = scale * linear(hidden, weight, bias)`, then `softcap * tanh(z / softcap)`.
 
     `hidden` is `[..., H]`, `weight` `[V, H]` and `bias` `[V]`. The product runs in the autocast dtype if autocast is
-    on now, else in the dtype that `hidden` and `weight` promote to.
+    on now, else in the dtype that `hidden` and `weight` promote to. `weight` and `bias` may be DTensors that are
+    split over the vocabulary, if every rank of their group passes the same `hidden`.
     """
     _check(hidden, weight, bias)
     validation.require_number("scale", scale, positive=False)
@@ -38,34 +41,54 @@ def defer_logits(
         validation.require_number("softcap", softcap, positive=True)
     check_options(options)
     dtype = product_dtype(hidden, weight)
-    if torch.compiler.is_dynamo_compiling():
+    if any(hasattr(tensor, "placements") for tensor in (hidden, weight, bias)):
+        logits = _defer_distributed(hidden, weight, bias, encode(options))
+    elif torch.compiler.is_dynamo_compiling():
         traced: Any = TracedLogits(
             hidden.to(weight.device), weight, bias, scale, softcap, dtype, dtype, encode(options)
         )
         return traced
-    logits = defer_linear(hidden.to(weight.device), weight, bias, encode(options), Policy())
+    else:
+        logits = defer_linear(hidden.to(weight.device), weight, bias, encode(options), Policy())
     return apply_tail(logits, float(scale), None if softcap is None else float(softcap)).to(hidden.device)
+
+
+@without_dynamo
+def _defer_distributed(hidden: Tensor, weight: Tensor, bias: Tensor | None, options: str) -> DeferredLogits:
+    from grpo_ops.deferred import placed
+
+    if not is_dtensor(weight):
+        raise TypeError("weight is an ordinary tensor; expected a DTensor, since hidden or bias is one")
+    head = placed.local_head(hidden, weight, bias)
+    if head.shard and not is_dtensor(hidden):
+        placed.require_same_hidden(hidden.to(weight.device), decode(Shard, head.shard))
+    return defer_linear(head.hidden.to(weight.device), head.weight, head.bias, options, Policy(), head.shard)
 
 
 def defer_linear(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, options: str, policy: Policy, shard: str = ""
 ) -> DeferredLogits:
     dtype, hidden = product_dtype(hidden, weight), _pin(hidden)
-    parameters = [_pin(tensor) for tensor in (weight, bias) if tensor is not None]
+    held = [_hold(tensor) for tensor in (weight, bias) if tensor is not None]
     width = decode(Shard, shard).vocabulary_size if shard else weight.shape[0]
-    args = hidden, parameters[0], None if bias is None else parameters[1], dtype, shard, options
+    args = hidden, held[0].values, None if bias is None else held[1].values, dtype, shard, options
     roles = [Role.ROW, *[Role.SHARED] * 5]
-    return from_root(Root(hidden, parameters, width, policy), steps.linear, roles, args, _like(hidden, width, dtype))
+    return from_root(Root(hidden, held, width, policy), steps.linear, roles, args, _like(hidden, width, dtype))
 
 
 def defer_opaque(
     head: Callable[..., Tensor], hidden: Tensor, parameters: list[Tensor], sample: Tensor, options: str, policy: Policy
 ) -> DeferredLogits:
     """Defers `head(hidden, *parameters)`, of which `sample` is any one row."""
-    hidden, parameters, width = _pin(hidden), [_pin(tensor) for tensor in parameters], sample.shape[-1]
+    hidden, held, width = _pin(hidden), [_hold(tensor) for tensor in parameters], sample.shape[-1]
     roles = [Role.SHARED, Role.ROW, *[Role.SHARED] * (1 + len(parameters))]
-    args, like = (head, hidden, options, *parameters), _like(hidden, width, sample.dtype)
-    return from_root(Root(hidden, parameters, width, policy), steps.opaque_head, roles, args, like)
+    args, like = (head, hidden, options, *(part.values for part in held)), _like(hidden, width, sample.dtype)
+    return from_root(Root(hidden, held, width, policy), steps.opaque_head, roles, args, like)
+
+
+def _hold(parameter: Tensor) -> Held:
+    held = hold(parameter)
+    return held._replace(values=_pin(held.values))
 
 
 def _pin(tensor: Tensor) -> Tensor:
@@ -80,6 +103,11 @@ def _like(hidden: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 def _check(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     validation.require_tensor("hidden", hidden, validation.FLOAT_DTYPES)
     validation.require_tensor("weight", weight, validation.FLOAT_DTYPES)
+    if weight.ndim != 2 and hasattr(weight, "ds_id"):
+        raise ValueError(
+            "weight is partitioned by ZeRO stage 3; expected [vocabulary, hidden size]. Use grpo_ops.compile(model), "
+            "which runs the head inside the hooks that gather it."
+        )
     if weight.ndim != 2 or weight.shape[0] == 0:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected [vocabulary, hidden size]")
     if hidden.ndim == 0 or hidden.shape[-1] != weight.shape[1]:

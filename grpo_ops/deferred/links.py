@@ -5,6 +5,7 @@ node that leads to everything it was made from, and whatever uses the tensor dep
 token. The node runs in the backward pass, usually with no gradient at all.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,35 @@ from grpo_ops.passes.graph import Expression, Structure, flatten
 from grpo_ops.passes.rewrite import program_for
 
 # Autograd functions that wrap a model's outputs only to learn when the backward pass starts.
-PASS_THROUGH_NODES = {"_DDPSinkBackward"}
+PASS_THROUGH_NODES = {
+    "_DDPSinkBackward",
+    "PreBackwardFunctionForModuleBackward",  # ZeRO stage 3, on each module's outputs and inputs
+    "PostBackwardFunctionModuleBackward",
+}
+
+
+def pass_through(tensor: Tensor, node: Any) -> Tensor:
+    """A token for `node`, one of `PASS_THROUGH_NODES`, which `tensor` came out of."""
+    node.set_materialize_grads(False)  # or it would be handed zeros the size of the logits
+    return Token.apply(tensor)
+
+
+def guard_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """DeepSpeed may average over micro-batches in a hook on the model's outputs, which fused gradients go around."""
+    if not (getattr(hook, "__module__", None) or "").startswith("deepspeed."):
+        return hook
+
+    def guarded(gradient: Tensor | None) -> Any:
+        if gradient is not None:
+            return hook(gradient)
+        if (scaled := hook(torch.ones((), device="cpu"))) is not None and scaled != 1:
+            raise RuntimeError(
+                "Under DeepSpeed with gradient accumulation, loss.backward() scales the gradient of the logits, and "
+                "deferred logits have none. Call engine.backward(loss) instead."
+            )
+        return None
+
+    return guarded
 
 
 def link(tensor: Tensor, expression: Expression, tokens: list[Tensor]) -> Tensor:

@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -16,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from grpo_ops._torch_internals import version
 from grpo_ops.deferred.sharing import SweepMemo
+from grpo_ops.deferred.wrappers import Held, local_part
 from grpo_ops.ops.arguments import require_storage
 
 _LIBRARIES = tuple(f"{Path(file).parents[depth]}/" for file, depth in ((torch.__file__, 0), (__file__, 1)))
@@ -47,13 +49,14 @@ def _user_frame() -> tuple[FrameType, int]:
 
 
 class Root:
-    def __init__(self, hidden: Tensor, parameters: list[Tensor], width: int, policy: Policy) -> None:
-        self.hidden, self.parameters, self.policy = hidden, parameters, policy
+    def __init__(self, hidden: Tensor, held: Sequence[Held], width: int, policy: Policy) -> None:
+        self.hidden, self.held, self.policy = hidden, held, policy
+        self.parameters = [parameter.values for parameter in held]
         # One row for each sequence is what decoding builds, and is no cause for a warning.
         self.quiet_size = width * (hidden.shape[0] if hidden.ndim > 2 else 1)
         self.memo = SweepMemo(hidden.shape[:-1], hidden.device)
         self.stepped = self.muted = False
-        self._versions = [version(tensor) for tensor in (hidden, *parameters)]
+        self._versions = [version(tensor) for tensor in (hidden, *self.parameters)]
         _install_step_hook()
         with _lock:
             _live_roots.add(self)
@@ -90,11 +93,12 @@ def _mark_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> N
     groups = optimizer.param_groups
     updated = {_address(tensor) for group in groups for tensor in group["params"] if tensor.grad is not None} - {0}
     for root in roots:
-        root.stepped = any(_address(tensor) in updated for tensor in (root.hidden, *root.parameters))
+        watched = [root.hidden, *(held.values if held.master is None else held.master for held in root.held)]
+        unknown = any(held.has_unknown_master for held in root.held)
+        root.stepped = unknown or any(_address(tensor) in updated for tensor in watched)
 
 
 def _address(tensor: Tensor) -> int:
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.detach().to_local()  # type: ignore[attr-defined]
+    tensor = local_part(tensor)
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return tensor.untyped_storage().data_ptr() if plain else 0

@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_ops.passes import split
+
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, shard: str, options: str) -> Tensor:
-    return torch.nn.functional.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    operands = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    return split.linear(*operands, shard) if shard else torch.nn.functional.linear(*operands)
 
 
 def opaque_head(head: Callable[..., Tensor], hidden: Tensor, options: str, *parameters: Tensor) -> Tensor:
