@@ -97,11 +97,6 @@ def tracing_context(examples: list[Any]) -> Iterator[None]:
         yield
 
 
-def lazy_clone(tensor: Tensor) -> Tensor:
-    """A clone that shares memory until either side is written to."""
-    return torch._lazy_clone(tensor)
-
-
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

@@ -31,10 +31,10 @@ def hold(parameter: Tensor) -> Held:
         return Held(parameter)
     for gathered, master, reshards in internals.fsdp_gathered_parameters():
         if internals.share_memory(local_part(gathered), parameter):
-            # FSDP2 is about to free the memory. A copy-on-write clone inherits it instead, and nothing is copied.
-            return Held(internals.lazy_clone(parameter) if reshards else parameter, master)
+            # Resharding frees the memory itself, under every alias, as soon as the forward pass returns.
+            return Held(parameter.clone() if reshards else parameter, master)
     whole = internals.base_of(parameter)
-    if internals.is_flat_parameter(whole):  # FSDP1 frees a buffer that may hold much more than the head
+    if internals.is_flat_parameter(whole):  # FSDP1 frees it in the same way
         return Held(parameter.clone(), has_unknown_master=whole.requires_grad)
     # ZeRO trains flat copies. Its third stage only lets go of the gathered memory, which an alias keeps alive.
     is_zero = hasattr(whole, "ds_id") or hasattr(whole, "_hp_mapping")
