@@ -9,6 +9,7 @@ from grpo_ops import _validation as validation
 from grpo_ops.deferred.traced import TracedLogits
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.ops import checks, front
+from grpo_ops.ops.registration import refuse_forward_mode
 
 
 class Targets(NamedTuple):
@@ -98,6 +99,7 @@ def prepare_targets(
         raise ValueError(
             f"temperature has shape {tuple(temperature.shape)}; expected one that broadcasts to {tuple(tokens.shape)}"
         )
+    refuse_forward_mode(temperature)
     temperature = checks.check_temperature(temperature.to(device, dtype).expand(tokens.shape), mask)
     if mask is not None:
         temperature = temperature.masked_fill(mask == 0, 1)

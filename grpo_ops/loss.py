@@ -16,6 +16,7 @@ from grpo_ops.losses.metrics import metric_names
 from grpo_ops.ops import checks, front
 from grpo_ops.ops.arguments import BatchArgs
 from grpo_ops.ops.objective import objective
+from grpo_ops.ops.registration import refuse_forward_mode
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -126,6 +127,7 @@ def loss_from_logprobs(
         entropy = entropy if config.entropy_coef != 0 else entropy.detach()
     elif needs_entropy(config):
         raise ValueError("entropy is None; expected a tensor, since config sets entropy_coef or top_entropy_quantile")
+    refuse_forward_mode(logprobs, entropy)
     loss, measured, _ = objective(_as_rows(logprobs), _as_rows(entropy), _as_rows(live), *batch)
     names = metric_names(config, entropy is not None, sampler_logprobs is not None)
     return _output(loss, logprobs.detach(), None if entropy is None else entropy.detach(), names, measured)

@@ -64,6 +64,8 @@ def finish(sums: Sums, rows: Rows, has_targets: bool) -> Scores:
     total = sums.total.masked_fill(nothing_else, 1)
     log_total = total.log()
     target = rows.scaled(rows.target_logits) if has_targets else torch.full_like(total, -torch.inf)
+    # An overflow at the target would otherwise read as certainty, and a gradient scaler would never see it.
+    target = target.nan_to_num(nan=torch.nan, posinf=torch.nan, neginf=-torch.inf)
     # Subtracting the two large numbers first keeps the digits of the small one.
     margin = (target - sums.shift).sub_(log_total)
     margin = torch.where(nothing_else, target + torch.inf, margin)

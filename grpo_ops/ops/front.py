@@ -24,6 +24,7 @@ from grpo_ops.ops.flops import teach_flop_counters
 from grpo_ops.ops.gather import gather_products
 from grpo_ops.ops.loss_sweep import loss_sweep
 from grpo_ops.ops.objective import objective, rows_with_gradient
+from grpo_ops.ops.registration import refuse_forward_mode
 from grpo_ops.ops.sweep import sweep
 
 _TARGETS = "Tensor tokens, Tensor? mask, Tensor? row_scale, Tensor? support, bool with_entropy"
@@ -44,6 +45,7 @@ def _front_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
 @_front_op(f"(Tensor logits, {_TARGETS}) -> {_SCORED}")
 def selective_log_softmax(logits: Tensor, *targets: Any) -> tuple[Tensor, Tensor]:
     tokens, mask, row_scale, support, with_entropy = targets
+    refuse_forward_mode(logits)
     ids = None if support is None else _candidates(tokens, mask, support, logits.shape[-1])
     if ids is None or with_entropy:
         logprobs, entropy, _, _ = dense_sweep(logits, *_flat(tokens, mask, row_scale), with_entropy)
@@ -124,6 +126,7 @@ def _flat(*tensors: Tensor | None) -> list[Tensor | None]:
 def _flatten(head: HeadArgs) -> HeadArgs:
     """The head with `[N, H]` hidden states, and the dtype that autocast now calls for."""
     teach_flop_counters()
+    refuse_forward_mode(*head.tensors)
     rows = math.prod(head.hidden.shape[:-1])
     return head._replace(hidden=head.hidden.reshape(rows, head.hidden.shape[-1]), dtype=head.product_dtype)
 
@@ -164,4 +167,5 @@ def _normalise_over(ids: Tensor, logits: Tensor, row_scale: Tensor | None) -> Te
     lowest = torch.finfo(logits.dtype).min
     others = logits.masked_fill((ids < 0) | (ids == ids[..., :1]), lowest).clamp(min=lowest).logsumexp(-1)
     target = logits[..., 0].masked_fill(ids[..., 0] < 0, 0)
+    target = target + torch.where(target == torch.inf, torch.nan, 0)  # an overflow is not certainty
     return torch.nn.functional.logsigmoid(target - others)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from grpo_ops.ops.flops import teach_flop_counters
 
@@ -50,6 +51,12 @@ def refuse_second_derivative() -> None:
     # once_differentiable would let this pass, and give a silently wrong second derivative.
     if torch.is_grad_enabled():
         raise RuntimeError("grpo_ops has no second derivative: call backward or grad with create_graph=False")
+
+
+def refuse_forward_mode(*tensors: Tensor | None) -> None:
+    # A custom op drops tangents, and jvp then reports a derivative of zero.
+    if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise RuntimeError("grpo_ops has no forward-mode derivative: use backward or torch.autograd.grad")
 
 
 def refuse_trainable_row_scale(row_scale: Tensor | None) -> None:

@@ -1,5 +1,6 @@
 """However the same sequences are laid out or split, the loss and its gradients stay the same."""
 
+import dataclasses
 from random import Random
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import grpo_ops
 from grpo_ops import KernelOptions, LossConfig
+from grpo_ops.losses.objective import _quantile
 from tests.losses.trl_oracle import LOSS_TYPES, random_advantages, random_config, random_keywords
 from tests.oracles import assert_near, dense_logits, random_case
 
@@ -81,8 +83,7 @@ def _accumulated(case, keywords, steps):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_split_into_micro_batches_does_not_matter(loss_type, seed):
     case, _, keywords = _draw(loss_type, seed, (1, 2, 9, 12))
-    settings = {**vars(keywords["config"]), "entropy_coef": 0.0, "top_entropy_quantile": 1.0}
-    config = LossConfig(**{name: value for name, value in settings.items() if not name.startswith("_")})
+    config = dataclasses.replace(keywords["config"], entropy_coef=0.0, top_entropy_quantile=1.0)
     keywords = {**keywords, "config": config, "num_tokens": case.mask.sum()}
     whole = _accumulated(case, keywords, 1)
     for steps in (2, 4):
@@ -116,7 +117,5 @@ def test_counts_merge_the_metrics_of_parts(loss_type):
 
 
 def test_the_entropy_quantile_takes_more_values_than_torch_quantile():
-    from grpo_ops.losses.objective import _quantile
-
     values = torch.arange(2**24 + 1, dtype=torch.float32)
     assert _quantile(values, 0.75) == 0.75 * 2**24

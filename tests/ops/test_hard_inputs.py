@@ -64,6 +64,17 @@ def test_nan_in_an_unmasked_row_comes_out(path, advantage):
     assert all(tensor.isnan().any() for tensor in (loss, *gradients))
 
 
+@every_path
+@pytest.mark.parametrize("with_support", [False, True])
+def test_an_infinite_logit_at_the_target_is_not_certainty(path, with_support):
+    case = path.case(1, 1)
+    case = case.but(bias=case.bias.index_fill(0, case.tokens[0], math.inf))
+    loss, logprobs, _, *gradients = path.results(
+        case, support=(case.tokens[..., None] + 1) % 101 if with_support else None
+    )
+    assert all(tensor.isnan().any() for tensor in (loss, logprobs, *gradients))
+
+
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 @pytest.mark.parametrize(
     "settings",

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import grpo_ops
+from profiling import accuracy
 from tests.ops.paths import every_deferred_path, every_path, every_path_without_triton, plain_results
 from tests.oracles import assert_near, dense_logits, dense_scores, relative_error
 from tests.routes import DEVICE
@@ -123,3 +124,11 @@ def test_grad_scaler_skips_a_step_only_on_a_real_inf(path, fault):
     scaler.step(optimizer)
     scaler.update()
     assert torch.equal(trained, before) == (scaler.get_scale() < 65536) == (fault is not None)
+
+
+def test_the_accuracy_table_shows_half_precision_ahead_of_plain_pytorch(capsys):
+    accuracy.main(["--tokens", "16", "--hidden", "16", "--vocabulary", "64"])
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[0] for row in rows] == ["fp32", "fp32", "bf16", "bf16", "fp16", "fp16"]
+    for plain, ours in (rows[2:4], rows[4:]):
+        assert all(float(mine) < float(theirs) for mine, theirs in zip(ours[2:], plain[2:], strict=True))

@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import grpo_ops
 from grpo_ops import KernelOptions, LossConfig
+from grpo_ops.ops.arguments import HeadArgs
 from tests.observe import cpu_work
 from tests.ops.paths import every_path, every_path_without_triton
 from tests.oracles import random_case
@@ -159,6 +161,21 @@ def test_a_second_derivative_is_refused(path, use):
     with pytest.raises(RuntimeError, match="no second derivative"):
         case.gradients(value, create_graph=True)
     assert all(gradient.any() for gradient in case.gradients(value))
+
+
+def test_a_forward_mode_derivative_is_refused():
+    case = random_case(2, 7, 101, 101)
+    with forward_ad.dual_level(), torch.no_grad():
+        dual = forward_ad.make_dual(case.hidden, torch.ones_like(case.hidden))
+        head = HeadArgs(dual, case.weight, None, None, 1.0, None, None, "", "")
+        for call in (
+            lambda: grpo_ops.grpo_loss(dual, case.tokens, case.advantages),
+            lambda: grpo_ops.selective_log_softmax(case.hidden, case.tokens, temperature=dual[..., 0].abs()),
+            lambda: grpo_ops.loss_from_logprobs(dual[..., 0], case.advantages),
+            lambda: torch.ops.grpo_ops.linear_statistics(*head, case.tokens, None, False),
+        ):
+            with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+                call()
 
 
 def test_a_workspace_too_small_for_one_row_names_the_way_out():

@@ -1,5 +1,6 @@
 """Each op's schema, fake implementation and autograd formula."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -221,7 +222,7 @@ def test_activation_checkpointing(path, reentrant):
     expected = case.gradients(3 * path.loss(case).loss)
 
     def loss(hidden):
-        logits = path.logits(type(case)(**{**vars(case), "hidden": hidden}))
+        logits = path.logits(dataclasses.replace(case, hidden=hidden))
         return grpo_ops.grpo_loss(logits, case.tokens, case.advantages, mask=case.mask).loss
 
     (3 * checkpoint(loss, case.hidden, use_reentrant=reentrant)).backward()

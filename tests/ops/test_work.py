@@ -37,6 +37,7 @@ def _rows_multiplied(case, value_of, **options):
         (True, {"importance_sampling_level": "sequence", "top_entropy_quantile": 0.5}, {}, LIVE + MOVING),
         (True, {"beta": 0.1}, {}, 2 * LIVE),
         (True, {"entropy_coef": 0.1}, {}, 2 * LIVE),
+        (True, {"entropy_coef": 0.1, "importance_sampling_level": "sequence"}, {}, 3 * LIVE),
         (False, {"epsilon": 100.0}, {}, LIVE + 2 * MOVING),
         (False, {}, {}, LIVE + 2 * UNCLIPPED),
         (False, {"beta": 0.1}, {}, 3 * LIVE),
@@ -71,6 +72,24 @@ def test_products_of_a_loss_written_on_selective_log_softmax(frozen, expected):
     assert _rows_multiplied(case, loss) == expected
     with torch.no_grad():
         assert _rows_multiplied(case, loss) == LIVE
+
+
+def test_an_entropy_gradient_recomputes_only_its_rows():
+    case = _rollout(frozen=True)
+
+    def loss(logits):
+        logprobs, entropy = grpo_ops.selective_log_softmax(logits, case.tokens, mask=case.mask, return_entropy=True)
+        return logprobs.sum() + entropy[0, :3].sum()
+
+    assert _rows_multiplied(case, loss) == 2 * LIVE + 2 * 3
+
+
+def test_rows_that_the_sampler_correction_drops_are_skipped():
+    case = _rollout(frozen=True)
+    old = case.logprobs_near(0)
+    keywords = {"mask": case.mask, "old_logprobs": old, "sampler_logprobs": old - torch.eye(4)[0, :, None]}
+    rows = _rows_multiplied(case, lambda x: grpo_ops.grpo_loss(x, case.tokens, case.advantages, **keywords).loss)
+    assert rows == LIVE + MOVING - 10
 
 
 @pytest.mark.parametrize("return_entropy", [False, True])
