@@ -25,6 +25,7 @@ class ForwardPass:
     head: nn.Module
     options: str
     policy: Policy
+    decodes: bool = True  # whether a single position without gradients is taken for a decoding step
     reached_head: bool = False
     capture: HeadCapture | None = None  # set while the head runs
 
@@ -89,7 +90,7 @@ class _Detour:
             return self.forward(*args, **kwargs)
 
         current.reached_head = True
-        if hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled():  # a decoding step
+        if current.decodes and hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled():
             return self.forward(*args, **kwargs)
         capture = current.capture = HeadCapture(hidden, vocabulary_size(self.module), current.options, current.policy)
         try:
