@@ -1,6 +1,7 @@
 """The GRPO loss and selective log-softmax as PyTorch custom ops that never build the logits."""
 
 from grpo_ops.compilation.compile import compile, uncompile
+from grpo_ops.compilation.explain import explain
 from grpo_ops.deferred.defer import defer_logits
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.kernels.options import KernelOptions
@@ -19,6 +20,7 @@ __all__ = [
     "compile",
     "completion_forward",
     "defer_logits",
+    "explain",
     "generation_mode",
     "grpo_loss",
     "loss_from_logprobs",

@@ -127,3 +127,8 @@ def fsdp_gathered_parameters() -> list[tuple[Tensor, Tensor, bool]]:
 def native_linear() -> Any:
     """`torch.nn.functional.linear`, whatever has replaced it."""
     return torch._C._nn.linear
+
+
+def saved_tensors_are_hooked() -> bool:
+    """True within activation checkpointing and offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -8,6 +8,7 @@ Every model is sized on the meta device before it is allocated.
 
 import copy
 import dataclasses
+from unittest import mock
 
 import torch
 import transformers
@@ -180,7 +181,8 @@ def build(model_type, **config_overrides):
     else:
         name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
         config, inputs = _tiny_config(CONFIG_MAPPING[model_type], **config_overrides), text_inputs()
-    cls = getattr(transformers, name)
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # some modules look for kernels on import
+        cls = getattr(transformers, name)
     if cls.config_class is type(getattr(config, "text_config", None)):
         config = config.text_config
     with torch.device("meta"):

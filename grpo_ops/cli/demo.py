@@ -1,11 +1,135 @@
-"""Not written yet."""
+"""Train a small language model with GRPO and LoRA on a task with a verifiable reward."""
 
 import argparse
+import random
+import re
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import grpo_ops
+from grpo_ops.cli import demo_report
+from grpo_ops.cli.support import CommandError, default_device, import_extra, loading, positive_int
+
+NOUNS = "cat dog sun car tree book fish moon rain bird milk door ship king rock star road bell snow lamp".split()
+PROMPTS_PER_STEP, GROUP_SIZE, MAX_NEW_TOKENS = 2, 8, 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
+    parser.add_argument("--steps", type=positive_int, default=30, help="optimiser steps (default: %(default)s)")
+
+
+@dataclass(frozen=True)
+class Rollout:
+    prompt_ids: Tensor  # [B, P], padded on the left
+    prompt_mask: Tensor
+    completion_ids: Tensor  # [B, T]
+    completion_mask: Tensor
+    answers: list[str]
+    rewards: Tensor  # [B]
+
+
+def question(words: list[str]) -> str:
+    return f"What is the last word in: {' '.join(words)}?"
+
+
+def reward(words: list[str], answer: str, finished: bool) -> float:
+    """1 for a finished answer that names the last word and neither of the others."""
+    named = set(re.findall(r"[a-z]+", answer.lower())) & set(words)
+    return float(finished and named == {words[-1]})
+
+
+def prompt_text(tokenizer: Any, words: list[str]) -> str:
+    if tokenizer.chat_template is None:
+        return f"{question(words)}\n"
+    user = {"role": "user", "content": question(words)}
+    text = tokenizer.apply_chat_template([user], tokenize=False, add_generation_prompt=True)
+    # ChatML templates add a system prompt, which would only make each step longer.
+    turn = re.search(r"<\|im_start\|>user\n.*", text, flags=re.DOTALL)
+    return turn.group() if turn else text
+
+
+def roll_out(model: Any, tokenizer: Any, tasks: list[list[str]]) -> Rollout:
+    texts = [prompt_text(tokenizer, words) for words in tasks]
+    prompts = tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
+    prompt_ids, prompt_mask = prompts.input_ids.to(model.device), prompts.attention_mask.to(model.device)
+    sampling = dict(do_sample=True, temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)
+    ends = dict(max_new_tokens=MAX_NEW_TOKENS, eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
+    with grpo_ops.generation_mode(model):
+        sequences = model.generate(input_ids=prompt_ids, attention_mask=prompt_mask, **sampling, **ends)
+    completion_ids = sequences[:, prompt_ids.shape[1] :].clone()
+    is_end = completion_ids == tokenizer.eos_token_id
+    mask = is_end.cumsum(1) - is_end.long() == 0  # the first EOS is an action too; later ones are padding
+    answers = tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
+    rewards = [reward(*sample) for sample in zip(tasks, answers, is_end.any(1).tolist(), strict=True)]
+    return Rollout(prompt_ids, prompt_mask, completion_ids, mask, answers, torch.tensor(rewards, device=model.device))
+
+
+def train_step(model: Any, optimizer: torch.optim.Optimizer, rollout: Rollout) -> grpo_ops.LossOutput:
+    groups = rollout.rewards.view(-1, GROUP_SIZE)
+    advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).flatten()
+    logits = grpo_ops.completion_forward(
+        model,
+        rollout.prompt_ids,
+        rollout.completion_ids,
+        prompt_attention_mask=rollout.prompt_mask,
+        completion_attention_mask=rollout.completion_mask,
+    ).logits
+    output = grpo_ops.grpo_loss(logits, rollout.completion_ids, advantages, mask=rollout.completion_mask)
+    output.loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return output
+
+
+def load(name: str) -> tuple[Any, Any]:
+    transformers, peft = import_extra("transformers", "demo"), import_extra("peft", "demo")
+    transformers.logging.disable_progress_bar()
+    with loading(name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16))  # PEFT's default: q_proj and v_proj
+    if tokenizer.eos_token is None:
+        raise CommandError(f"the tokenizer of {name!r} has no end-of-sequence token, which the reward needs")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model.to(default_device()).eval(), tokenizer  # no dropout, so the policy that trains is the one that sampled
 
 
 def run(arguments: argparse.Namespace) -> int:
-    raise NotImplementedError
+    torch.manual_seed(0)
+    generator = random.Random(0)
+    model, tokenizer = load(arguments.model)
+    model = grpo_ops.compile(model, strict=True)
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-3)
+
+    print(f"Teaching {arguments.model} on {model.device} to name the last of three words, and only that one.\n")
+    shown = [generator.sample(NOUNS, 3) for _ in range(4)]
+    before, rewards, started = roll_out(model, tokenizer, shown), [], time.monotonic()
+    for step in range(1, arguments.steps + 1):
+        tasks = [generator.sample(NOUNS, 3) for _ in range(PROMPTS_PER_STEP)]
+        rollout = roll_out(model, tokenizer, [words for words in tasks for _ in range(GROUP_SIZE)])
+        output = train_step(model, optimizer, rollout)
+        rewards.append(rollout.rewards.mean().item())
+        print(
+            f"step {step:>3}/{arguments.steps}  reward {rewards[-1]:.2f}  entropy {output.metrics['entropy']:.2f}  "
+            f"tokens {rollout.completion_mask.sum():>3}  {time.monotonic() - started:4.0f} s",
+            flush=True,
+        )
+
+    window = min(4, len(rewards))
+    first, last = statistics.mean(rewards[:window]), statistics.mean(rewards[-window:])
+    print(
+        f"\n{demo_report.curve(rewards)}\nMean reward: {first:.2f} in the first {window} steps, {last:.2f} in the last."
+    )
+    after = roll_out(model, tokenizer, shown)
+    for words, old, new in zip(shown, before.answers, after.answers, strict=True):
+        print(f"\n{question(words)}\n  before: {old!r}\n  after:  {new!r}")
+    print(f"\n{demo_report.operators(lambda: train_step(model, optimizer, rollout))}")
+    print(f"\n{demo_report.loss_beside_plain(model.get_output_embeddings().weight)}")
+    return 0

@@ -1,11 +1,56 @@
-"""Not written yet."""
+"""Show what the FX pass makes of a model, from its config alone."""
 
 import argparse
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from grpo_ops.cli.support import CommandError, import_extra, loading, positive_int
+from grpo_ops.compilation.explain import Explanation, explain, with_batch
+
+_READS = (Tensor.__bool__, Tensor.__int__, Tensor.__contains__, Tensor.item, Tensor.tolist)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument("model", metavar="MODEL", help="a Hub name, or a folder with a config.json")
+    parser.add_argument("--batch", type=positive_int, default=8, help="sequences (default: %(default)s)")
+    parser.add_argument("--tokens", type=positive_int, default=1024, help="tokens in each (default: %(default)s)")
+
+
+class _AnyValue(TorchFunctionMode):
+    """Tensors without data have no value to branch on. Whichever way the trunk goes, it ends in the same head."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if function in _READS and args[0].is_meta:
+            return function(torch.zeros(args[0].shape, dtype=args[0].dtype), *args[1:])
+        if function in (Tensor.nonzero, torch.nonzero) and args[0].is_meta:
+            return function(torch.zeros(args[0].shape), *args[1:], **(kwargs or {})).to("meta")
+        return function(*args, **(kwargs or {}))
+
+
+def explain_without_weights(model: nn.Module) -> Explanation:
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # type: ignore[operator]
+    with _AnyValue():
+        return explain(model, input_ids=torch.zeros((2, 8), dtype=torch.long, device="meta"), use_cache=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    raise NotImplementedError
+    transformers = import_extra("transformers", "transformers")
+    with loading(arguments.model):
+        config = transformers.AutoConfig.from_pretrained(arguments.model)
+        has_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            model = auto.from_config(config).eval()
+    try:
+        report = explain_without_weights(model)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise CommandError(
+            f"{type(model).__name__} does not run on token ids without weights ({str(error).splitlines()[0]}); "
+            "load it, and call grpo_ops.explain(model, **inputs)"
+        ) from error
+    print(with_batch(report, (arguments.batch, arguments.tokens)))
+    return 0

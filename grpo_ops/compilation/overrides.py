@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from grpo_ops._torch_internals import without_dynamo
-from grpo_ops.compilation.heads import find_head
+from grpo_ops.compilation.heads import find_head, vocabulary_size
 from grpo_ops.compilation.interception import ForwardPass, in_forward_pass_of, intercepting
 from grpo_ops.deferred.roots import Policy
 
@@ -50,23 +50,27 @@ def _enter_forward(model: nn.Module, stack: contextlib.ExitStack) -> ForwardPass
     return forward_pass
 
 
-def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         forward_pass = _enter_forward(model, stack)
-        output = original(model, "forward")(*args, **kwargs)
-    if forward_pass is not None and not forward_pass.reached_head and getattr(output, "logits", None) is not None:
-        forward_pass.policy.report(f"{type(model).__name__}.forward", "it computes them without calling its head")
+        output = inner(*args, **kwargs)
+    if forward_pass is not None and not forward_pass.reached_head:
+        logits = getattr(output, "logits", output)
+        if isinstance(logits, Tensor) and (
+            logits is not output or logits.shape[-1:] == (vocabulary_size(forward_pass.head),)
+        ):
+            forward_pass.policy.report(f"{type(model).__name__}.forward", "it computes them without calling its head")
     return output
 
 
-def generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def generate(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Decoding needs the logits themselves, and runs exactly the code that it ran before."""
     state = vars(model).get(STATE)
     with contextlib.ExitStack() as stack:
         stack.callback(_generating.reset, _generating.set((*_generating.get(), find_head(model))))
         if state is not None and state.compiled_blocks:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # or each cache length would recompile
-        return original(model, "generate")(*args, **kwargs)
+        return inner(*args, **kwargs)
 
 
 class Override:
@@ -76,7 +80,7 @@ class Override:
         self.__self__, self._function, self.__name__ = model, function, function.__name__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self.__self__, *args, **kwargs)
+        return self._function(self.__self__, original(self.__self__, self.__name__), *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -85,12 +89,24 @@ class Override:
 
     @property
     def __func__(self) -> Callable[..., Any]:
+        name = self.__name__
+        return self._unbound(lambda model: original(model, name))
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """accelerate removes its own wrapper by following this chain, and binds its end to the model."""
+        own = getattr(type(self.__self__), self.__name__)
+        if inspect.unwrap(original(self.__self__, self.__name__)) is inspect.unwrap(own):
+            return self._unbound(own.__get__)
+        return self.__func__
+
+    def _unbound(self, inner_of: Callable[[nn.Module], Any]) -> Callable[..., Any]:
         function, signature = self._function, self.__signature__
 
         def unbound(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return function(model, *args, **kwargs)
+            return function(model, inner_of(model), *args, **kwargs)
 
-        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *signature.parameters.values()]
         unbound.__name__ = self.__name__
-        unbound.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
+        vars(unbound)["__signature__"] = signature.replace(parameters=parameters)
         return unbound

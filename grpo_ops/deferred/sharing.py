@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from grpo_ops._torch_internals import saved_tensors_are_hooked
 from grpo_ops.ops.arguments import split_head
 from grpo_ops.passes.consumers import ENTROPY
 
@@ -27,7 +28,8 @@ class SweepMemo:
     def call(self, node: fx.Node, args: tuple[Any, ...], resolve: Callable[[Any], Any]) -> Any:
         """Runs one node of a rewritten graph."""
         target: Any = node.target
-        if "selections" not in node.meta or torch.is_inference_mode_enabled():
+        # A checkpointed region runs twice, and must do the same work both times.
+        if "selections" not in node.meta or torch.is_inference_mode_enabled() or saved_tensors_are_hooked():
             return target(*args)
         rows = torch.arange(math.prod(self._shape), device=self._device).view(*self._shape, 1)
         for step, step_args in node.meta["selections"]:

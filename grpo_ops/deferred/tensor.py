@@ -15,7 +15,7 @@ from grpo_ops.deferred.roots import Root
 from grpo_ops.passes import steps
 from grpo_ops.passes.builder import Logits, Storage, Unsupported
 from grpo_ops.passes.graph import Expression, Kind, Role, Step, map_nested, nested_leaves
-from grpo_ops.passes.rules import apply_rule, writes_in_place
+from grpo_ops.passes.rules import apply_rule, has_rule, writes_in_place
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.view.default)
 
@@ -213,7 +213,7 @@ def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensor
     recorder, known = _recorder(tensors), {tensor._logits: tensor for tensor in tensors}
     before = {logits.storage: logits.storage.expression for logits in known}
     args, kwargs = map_nested((args, kwargs), lambda arg: arg._logits if isinstance(arg, DeferredLogits) else arg)
-    in_float32 = autocast_widens(function, args, kwargs, recorder.device)
+    in_float32 = has_rule(function) and autocast_widens(function, args, kwargs, recorder.device)
     result = apply_rule(recorder, function, args, kwargs, in_float32=in_float32)
     for storage, expression in before.items():
         if storage.expression is not expression:

@@ -107,6 +107,16 @@ def _total(graph: fx.Graph, term: Term, summand: Term) -> Any:
     raise CannotFold(term, "the sum is not an entropy")
 
 
+def hollow_like(rows: torch.Tensor, width: int) -> torch.Tensor:
+    """Has the shape of the logits of `rows`, and no memory."""
+    return rows.new_zeros(()).expand(*rows.shape[:-1], width)
+
+
+@_replaces(hollow_like)
+def _hollow_like(graph: fx.Graph, term: Term, logits: Term, width: Any) -> Any:
+    return emit(graph, hollow_like, logits.hidden.node, width)
+
+
 def _sweep(graph: fx.Graph, head: Folded, tokens: Any, with_jacobian: bool) -> fx.Node:
     node = emit(graph, front.linear_statistics, *head.head_args(graph), tokens, head.row_scale, with_jacobian)
     if head.source is not None:

@@ -61,7 +61,8 @@ def _classification_loss(
     reduction: Any = "mean",
     label_smoothing: Any = 0.0,
 ) -> Any:
-    builder, dtype, logits = call.builder, logits.dtype, _classes_last(call.builder, logits)
+    builder, logits = call.builder, _classes_last(logits)
+    dtype = torch.float32 if call.in_float32 else logits.dtype
     require_plain(target, weight)
     if not isinstance(target, Tensor) or target.dtype != torch.int64 or target.shape != logits.shape[:-1]:
         raise Unsupported("its target is not one token id for each row")
@@ -80,7 +81,7 @@ def _classification_loss(
     return builder.run(reduce_losses, picked, target, mask, weight, reduction, dtype)
 
 
-def _classes_last(builder: Builder, logits: Any) -> Logits:
+def _classes_last(logits: Any) -> Logits:
     """These losses take the classes in dimension 1, so callers transpose `[B, T, V]` logits. This undoes that."""
     if isinstance(logits, Logits) and logits.has_rows and logits.ndim <= 2:
         return logits

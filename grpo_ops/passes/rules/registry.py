@@ -25,6 +25,7 @@ class Call:
     builder: Builder
     function: Callable[..., Any]
     name: str  # under which the rule was registered
+    in_float32: bool = False
 
 
 Rule = Callable[..., Any]
@@ -47,9 +48,13 @@ def rule(*targets: Any) -> Callable[[Rule], Rule]:
     return register
 
 
+def has_rule(function: Any) -> bool:
+    return function in _RULES
+
+
 def apply_rule(builder: Builder, function: Any, args: Any, kwargs: dict[str, Any], *, in_float32: bool) -> Any:
     """The `Logits` or the result that the call gives. `in_float32` says that autocast widens its inputs."""
-    if function not in _RULES or kwargs.get("out") is not None or kwargs.get("inplace"):
+    if not has_rule(function) or kwargs.get("out") is not None or kwargs.get("inplace"):
         raise Unsupported("no rule covers it")
     name, handler = _RULES[function]
     kwargs = {key: value for key, value in kwargs.items() if key not in ("out", "_stacklevel")}
@@ -61,7 +66,7 @@ def apply_rule(builder: Builder, function: Any, args: Any, kwargs: dict[str, Any
         _signature(handler).bind(None, *args, **kwargs)
     except TypeError:
         raise Unsupported("no rule covers these arguments") from None
-    return handler(Call(builder, function, name), *args, **kwargs)
+    return handler(Call(builder, function, name, in_float32), *args, **kwargs)
 
 
 def writes_in_place(function: Any, kwargs: dict[str, Any]) -> bool:

@@ -1,0 +1,107 @@
+"""The builder for Dynamo's graphs: shapes come from fake tensors, and consumers become nodes."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from grpo_ops.ops import front
+from grpo_ops.passes.builder import Builder, Logits, Storage, Unsupported
+from grpo_ops.passes.consumers import hollow_like
+from grpo_ops.passes.graph import Expression, Role, emit, flatten, identity, map_nested, nested_leaves
+from grpo_ops.passes.rewrite import program_for
+
+_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def fresh(results: Any) -> Any:
+    """Copies, because consumers that share a sweep must not share memory."""
+    return map_nested(results, lambda result: result.clone() if isinstance(result, Tensor) else result)
+
+
+class GraphBuilder(Builder):
+    """Rules see example values. This class knows which node each of them stands for."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph, self.grad_enabled = graph, torch.is_grad_enabled()
+        self.added: list[fx.Node] = []
+        self.captured: list[Tensor] = []  # a write to one of these makes expressions out of date
+        self.outdated: set[Storage] = set()
+        self._nodes: dict[int, fx.Node] = {}
+        self._reusable: dict[Hashable, fx.Node] = {}
+
+    def example_of(self, node: fx.Node) -> Any:
+        if "example_value" not in node.meta:
+            raise Unsupported("one of its arguments is not a tensor or a number")
+        self._nodes[id(node.meta["example_value"])] = node
+        return node.meta["example_value"]
+
+    def node_of(self, example: Any) -> Any:
+        if id(example) in self._nodes and isinstance(example, (*_SYMBOLIC, tuple)):
+            return self._nodes[id(example)]
+        if isinstance(example, _SYMBOLIC):
+            raise Unsupported("it needs a size that the graph does not hold")
+        return example
+
+    def forget(self) -> None:
+        self.captured.clear()
+        self._reusable.clear()
+
+    def example(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def capture(self, value: Any, *, keep: bool) -> Any:
+        self.captured += [leaf for leaf in nested_leaves(value) if isinstance(leaf, Tensor)]
+        return map_nested(value, self.node_of)
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        result = self.example_of(self._add(function, map_nested(args, self.node_of)))
+        if isinstance(result, tuple):
+            parts = [self._add(_part, (self.node_of(result), number)) for number in range(len(result))]
+            return tuple(self.example_of(part) for part in parts)
+        return result
+
+    def evaluate(self, expression: Expression) -> Any:
+        structure, inputs = flatten(expression)
+        program = program_for(structure)
+        if program.refusal is not None:
+            raise Unsupported(program.refusal)
+        result = program.run(inputs, lambda node, args, _: self._reuse(node.target, args))
+        return self.example_of(result if expression.step.function is hollow_like else self._add(fresh, (result,)))
+
+    def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any) -> None:
+        """The view becomes a tensor of its own. Its former relatives are left to the original nodes."""
+        role = Role.FACTOR if not isinstance(factor, Tensor) else Role.ROW_FACTOR if factor.ndim else Role.SCALAR
+        result = self.cast(self.rowwise(function, view, factor, roles=(Role.LOGITS, role)), view.dtype)
+        self.outdated.add(view.storage)
+        view.storage, view.views = replace(result.storage, like=view.like), ()
+
+    def _reuse(self, function: Any, args: tuple[Any, ...]) -> fx.Node:
+        """One node for equal calls. What was computed under no_grad serves only no_grad."""
+        keys = [(function, identity(args))]
+        if function is front.linear_statistics:  # any sweep of the same rows has their entropy and logsumexp
+            *head, tokens, row_scale, _ = args
+            keys.append((function, identity((head, row_scale))))
+        wanted = keys[-1] if function is front.linear_statistics and tokens is None else keys[0]
+        for grad_enabled in (True, self.grad_enabled):
+            if (wanted, grad_enabled) in self._reusable:
+                return self._reusable[wanted, grad_enabled]
+        node = self._add(function, args)
+        self._reusable.update({(key, self.grad_enabled): node for key in keys})
+        return node
+
+    def _add(self, function: Callable[..., Any], args: tuple[Any, ...]) -> fx.Node:
+        examples = map_nested(args, lambda arg: arg.meta["example_value"] if isinstance(arg, fx.Node) else arg)
+        with torch.set_grad_enabled(self.grad_enabled):
+            example = function(*examples)
+        node = emit(self.graph, function, *args)
+        if isinstance(node, fx.Node):
+            node.meta["example_value"] = example
+            self.added.append(node)
+        return node
+
+
+def _part(results: tuple[Any, ...], number: int) -> Any:
+    return results[number]
