@@ -1,6 +1,6 @@
 """Finds a model's head, and catches the vocabulary product inside the head's own forward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from grpo_ops._torch_internals import native_linear, share_memory
 from grpo_ops._validation import FLOAT_DTYPES
 from grpo_ops.deferred.defer import defer_linear, defer_opaque
 from grpo_ops.deferred.roots import Policy
 from grpo_ops.deferred.tensor import DeferredLogits, is_plainly_deferred, recorded
+from grpo_ops.deferred.wrappers import is_dtensor, is_gathered, local_part
 from grpo_ops.ops.arguments import product_dtype
 from grpo_ops.ops.registration import without_autocast
 
@@ -63,8 +65,11 @@ class _Replay:
 class HeadCapture(TorchFunctionMode):
     """While it is active, a product of `hidden`'s rows with the vocabulary gives deferred logits."""
 
-    def __init__(self, hidden: Tensor, width: int | None, options: str, policy: Policy) -> None:
+    def __init__(
+        self, hidden: Tensor, width: int | None, options: str, policy: Policy, distributed: Sequence[Tensor] = ()
+    ) -> None:
         super().__init__()
+        self.distributed = distributed  # the head's parameters that are DTensors
         self.leading_shape, self.hidden_size = hidden.shape[:-1], hidden.shape[-1]
         self.width, self.options, self.policy = width, options, policy
         self.paused = False
@@ -72,14 +77,37 @@ class HeadCapture(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs, operands = kwargs or {}, None
-        if function is nn.functional.linear and not self.paused:
+        if function is native_linear() and not self.paused:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            operands = named["input"], named["weight"], named.get("bias")
+            operands = named["input"], self._as_distributed(named["weight"]), self._as_distributed(named.get("bias"))
         elif function in _MATMULS and not self.paused and len(args) == 2 and args[1].ndim == 2:
             operands = args[0], args[1].T, None
         if operands is None or not self._is_vocabulary_product(*operands[:2]):
             return function(*args, **kwargs)
-        return self._note(self._defer(*operands))
+        if not any(is_dtensor(operand) for operand in operands):
+            return self._note(self._defer(*operands))
+        # FSDP2's resting weight gets here if a direct call of forward() skipped the gather, and must raise as before.
+        is_mixed = len({is_dtensor(value) for value in (*args, *kwargs.values()) if value is not None}) > 1
+        return function(*args, **kwargs) if is_mixed else self._defer_distributed(*operands)
+
+    def _as_distributed(self, tensor: Any) -> Any:
+        """Without gradients, transformers hands a parallel head its own shards as ordinary tensors."""
+        for parameter in self.distributed if type(tensor) in _PLAIN and not torch.is_grad_enabled() else ():
+            if share_memory(local_part(parameter), tensor) and local_part(parameter).shape == tensor.shape:
+                return parameter
+        return tensor
+
+    def _defer_distributed(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        from grpo_ops.deferred import placed
+
+        head = placed.local_head(hidden, weight, bias)
+        if type(head.weight) not in _PLAIN or head.weight.dtype not in FLOAT_DTYPES:
+            raise ValueError(
+                f"The head's weight is a DTensor of {type(head.weight).__name__} in {head.weight.dtype}; expected "
+                "ordinary floating-point shards. Leave a tensor-parallel head out of quantisation."
+            )
+        logits = defer_linear(head.hidden, head.weight, head.bias, self.options, self.policy, head.shard)
+        return placed.PlacedLogits.product(self._note(logits), weight)
 
     def _is_vocabulary_product(self, hidden: Tensor, weight: Tensor) -> bool:
         # DoRA also multiplies its adapter by an identity matrix, which only the leading shape tells apart.
@@ -100,7 +128,7 @@ class HeadCapture(TorchFunctionMode):
 
     def _defer_subclass(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """A tensor subclass, such as a quantised weight, defines its own product."""
-        if weight.requires_grad and torch.is_grad_enabled():
+        if (weight.requires_grad and torch.is_grad_enabled()) or is_gathered(weight):
             return nn.functional.linear(hidden, weight, bias)
         head = _Replay.of(lambda rows, *bias: nn.functional.linear(rows, weight, *bias), hidden)
         parameters = [] if bias is None else [bias]

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo_ops._torch_internals import without_dynamo
+from grpo_ops._torch_internals import native_linear, without_dynamo
 from grpo_ops.compilation.heads import HeadCapture, has_packed_weights, vocabulary_size
 from grpo_ops.deferred.roots import Policy
 from grpo_ops.deferred.tensor import DeferredLogits
+from grpo_ops.deferred.wrappers import is_dtensor
 
 
 @dataclass
@@ -50,7 +51,32 @@ def intercepting(forward_pass: ForwardPass) -> Iterator[None]:
             *(module for module in head.modules() if module is not head and has_packed_weights(module)),
         ):
             stack.enter_context(_rerouted(module))
+        if _distributed_parameters(head):  # this hook comes after those of the head's parallel style
+            stack.enter_context(head.register_forward_hook(lambda _, inputs, logits: _unplaced(logits)))
         yield
+
+
+def _distributed_parameters(head: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in head.parameters() if is_dtensor(parameter)]
+
+
+@without_dynamo
+def _unplaced(logits: Any) -> Any:
+    return getattr(logits, "whole", logits) if is_dtensor(logits) else logits
+
+
+@contextlib.contextmanager
+def _without_zero_linear() -> Iterator[None]:
+    """ZeRO stage 3 replaces `linear` with an autograd function, whose backward formula needs the logits' gradient."""
+    replacement = nn.functional.linear
+    if not (getattr(replacement, "__module__", None) or "").startswith("deepspeed."):
+        yield
+        return
+    nn.functional.linear = native_linear()
+    try:
+        yield
+    finally:
+        nn.functional.linear = replacement
 
 
 @contextlib.contextmanager
@@ -92,9 +118,10 @@ class _Detour:
         current.reached_head = True
         if current.decodes and hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled():
             return self.forward(*args, **kwargs)
-        capture = current.capture = HeadCapture(hidden, vocabulary_size(self.module), current.options, current.policy)
+        width, distributed = vocabulary_size(self.module), _distributed_parameters(self.module)
+        capture = current.capture = HeadCapture(hidden, width, current.options, current.policy, distributed)
         try:
-            with capture:
+            with _without_zero_linear(), capture:
                 logits = self._run(capture, hidden, args, kwargs)
         finally:
             current.capture = None
@@ -111,4 +138,4 @@ class _Detour:
 
 def _is_deferred(logits: Tensor, capture: HeadCapture) -> bool:
     """Wide logits that the head built have been reported already, under the operation that built them."""
-    return isinstance(logits, DeferredLogits) or capture.captured[-1].shape[-1] > capture.hidden_size
+    return isinstance(_unplaced(logits), DeferredLogits) or capture.captured[-1].shape[-1] > capture.hidden_size

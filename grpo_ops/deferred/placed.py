@@ -33,7 +33,10 @@ def local_head(hidden: Tensor, weight: Any, bias: Any) -> LocalHead:
             f"The head's weight is a DTensor placed as {placements}; expected Shard(0), the vocabulary, on at most one "
             "mesh dimension and Replicate() on the others, as ColwiseParallel places it"
         )
-    if bias is not None and (getattr(bias, "device_mesh", None), getattr(bias, "placements", None)) != (mesh, placements):
+    if bias is not None and (getattr(bias, "device_mesh", None), getattr(bias, "placements", None)) != (
+        mesh,
+        placements,
+    ):
         given = f"placed as {bias.placements}" if isinstance(bias, DTensor) else "an ordinary tensor"
         raise ValueError(f"The head's bias is {given}; expected a DTensor placed as its weight is, {placements}")
     shard = Shard.of(mesh.get_group(split[0]), weight.shape[0]) if split and mesh.size(split[0]) > 1 else None
