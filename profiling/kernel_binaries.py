@@ -41,9 +41,11 @@ class Resources:
     shared_memory: int  # bytes
 
 
-def empty_block(dtype: torch.dtype, features: Collection[str], count: int = 4096) -> Block:
-    """A tile at H = 4096 and V = 131072, with some of `FEATURES`."""
-    width, depths = 131072, (4096, 16) if "adapter" in features else (4096,)
+def empty_block(
+    dtype: torch.dtype, features: Collection[str], count: int = 4096, size: int = 4096, width: int = 131072
+) -> Block:
+    """A tile with some of `FEATURES`."""
+    depths = (size, 16) if "adapter" in features else (size,)
     with torch.device("meta"):
         weights = tuple(torch.empty(width, depth, dtype=dtype) for depth in depths)
         bias = torch.empty(width) if "bias" in features else None

@@ -5,7 +5,7 @@
         hidden = torch.randn(4, 8, device=DEVICE)
         logits = grpo_ops.defer_logits(hidden, weight, options=grpo_ops.KernelOptions(route=route))
 
-The Triton routes take fp32, bf16 and fp16. The interpreter needs some 30 ms for each 128 x 256 logits.
+The Triton routes take fp32, bf16 and fp16. The interpreter needs about 0.1 s for each 128 x 256 logits.
 """
 
 import importlib.util

@@ -1,11 +1,148 @@
-"""Not written yet."""
+"""Compare every route that this machine can run with dense fp64 PyTorch, and print a table for a bug report."""
 
 import argparse
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import grpo_ops
+from grpo_ops.cli.support import CommandError, default_device
+from grpo_ops.kernels.choice import obstacle
+
+_ROUTES = "torch", "triton_rows", "triton_gemm"
+_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_COLUMNS = "log-probs", "entropy", "d hidden", "d weight"
+_SCORE_TOLERANCE = 5e-5  # scores are fp32 for every dtype
+_TEMPERATURE = 0.7
+_Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor]  # hidden, weight, bias, tokens, mask, advantages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument("--device", help="such as cpu or cuda:1 (the GPU if there is one)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    raise NotImplementedError
+    device = _device(arguments.device)
+    print(_environment(device), end="\n\n")
+    print(f"| route | dtype | {' | '.join(_COLUMNS)} | result |\n|{' --- |' * (len(_COLUMNS) + 3)}")
+    notes, failed = [], False
+    for route in _ROUTES:
+        if reason := obstacle(route, device, torch.float32):
+            notes.append(f"{route} was skipped: it {reason}.")
+            continue
+        for dtype in _DTYPES:
+            name = str(dtype).removeprefix("torch.")
+            try:
+                errors = _errors(route, dtype, device)
+                cells, passed = [f"{error:.1e}" for error in errors], _within_tolerance(errors, dtype)
+            except Exception as error:  # the other rows still belong in the report
+                notes.append(f"{route} in {name} raised {type(error).__name__}: {error}")
+                cells, passed = ["-"] * len(_COLUMNS), False
+            failed |= not passed
+            print(f"| {route} | {name} | {' | '.join(cells)} | {'ok' if passed else 'FAILED'} |", flush=True)
+    print(
+        "\nWorst errors over several heads and losses: absolute for scores, relative for gradients.", *notes, sep="\n"
+    )
+    print("Some checks FAILED." if failed else "All checks passed.")
+    return int(failed)
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=name or default_device())
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise CommandError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+    return probe.device
+
+
+def _environment(device: torch.device) -> str:
+    versions = [f"{name} {_version(name)}" for name in ("grpo-ops", "torch", "triton")]
+    system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    detail = torch.backends.cpu.get_cpu_capability() if device.type == "cpu" else device.type
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        detail = f"{card.name}, {card.gcnArchName if torch.version.hip else f'sm_{card.major}{card.minor}'}, {toolkit}"
+    return f"{', '.join(versions)}, {system}\nDevice: {device} ({detail})"
+
+
+def _version(name: str) -> str:
+    # ROCm and Windows publish Triton under other names.
+    for distribution in (name, f"{name}-rocm", f"pytorch-{name}-rocm", f"pytorch-{name}", f"{name}-windows"):
+        try:
+            return importlib.metadata.version(distribution)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "not installed"
+
+
+def _within_tolerance(errors: list[float], dtype: torch.dtype) -> bool:
+    # A gradient is rounded three times to the dtype: as probabilities, as scaled hidden states, and as the result.
+    gradient = _SCORE_TOLERANCE + 1.5 * torch.finfo(dtype).eps
+    return all(error <= limit for error, limit in zip(errors, [_SCORE_TOLERANCE] * 2 + [gradient] * 2, strict=True))
+
+
+def _errors(route: str, dtype: torch.dtype, device: torch.device) -> list[float]:
+    """The worst error in each of `_COLUMNS`, over every way in which gradients are taken."""
+    worst = torch.zeros(len(_COLUMNS), dtype=torch.float64)
+    # Aligned and odd sizes compile to different code.
+    for size, width, softcap in ((192, 512, None), (83, 301, 20.0)):
+        inputs = _inputs(size, width, dtype, with_bias=softcap is not None)
+        for trainable, bonus, recompute in ((False, 0, False), (True, 0, False), (True, 0.1, False), (True, 0, True)):
+            options = grpo_ops.KernelOptions(route=route, recompute=recompute)
+            fused = functools.partial(_fused, softcap=softcap, bonus=bonus, options=options)
+            dense = functools.partial(_dense, softcap=softcap, bonus=bonus)
+            found = _results(fused, inputs, trainable, device, dtype)
+            expected = _results(dense, inputs, trainable, torch.device("cpu"), torch.float64)
+            for column, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+                error = (ours - theirs).abs().max() if column < 2 else (ours - theirs).norm() / theirs.norm()
+                worst[column] = worst[column].maximum(error)  # keeps a NaN
+    return worst.tolist()
+
+
+def _inputs(size: int, width: int, dtype: torch.dtype, *, with_bias: bool) -> _Inputs:
+    generator = torch.Generator().manual_seed(0)
+    hidden = torch.randn(3, 23, size, generator=generator)
+    weight = torch.randn(width, size, generator=generator) * 3 / size**0.5
+    bias = torch.randn(width, generator=generator).to(dtype) if with_bias else None
+    tokens = torch.randint(width, hidden.shape[:2], generator=generator)
+    tokens[:, ::2] = (hidden @ weight.T).argmax(-1)[:, ::2]
+    mask = torch.rand(tokens.shape, generator=generator) < 0.8
+    return hidden.to(dtype), weight.to(dtype), bias, tokens, mask, torch.tensor([1.0, 0.0, -0.5])
+
+
+def _results(
+    loss_of: Callable[..., tuple[Tensor, ...]],
+    inputs: _Inputs,
+    trainable: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    hidden, weight, bias = (None if tensor is None else tensor.to(device, dtype, copy=True) for tensor in inputs[:3])
+    leaves = [tensor.requires_grad_() for tensor in (hidden, weight)[: 1 + trainable] if tensor is not None]
+    loss, *scores = loss_of(hidden, weight, bias, *(tensor.to(device) for tensor in inputs[3:]))
+    return [tensor.detach().cpu().double() for tensor in (*scores, *torch.autograd.grad(loss, leaves))]
+
+
+def _fused(*inputs: Tensor, softcap: float | None, bonus: float, options: grpo_ops.KernelOptions) -> tuple[Tensor, ...]:
+    hidden, weight, bias, tokens, mask, advantages = inputs
+    logits = grpo_ops.defer_logits(hidden, weight, bias, softcap=softcap, options=options)
+    config = grpo_ops.LossConfig(loss_type="bnpo", entropy_coef=bonus)
+    out = grpo_ops.grpo_loss(logits, tokens, advantages, mask=mask, temperature=_TEMPERATURE, config=config)
+    assert out.entropy is not None
+    return out.loss, out.logprobs, out.entropy
+
+
+def _dense(*inputs: Tensor, softcap: float | None, bonus: float) -> tuple[Tensor, ...]:
+    hidden, weight, bias, tokens, mask, advantages = inputs
+    logits = torch.nn.functional.linear(hidden, weight, bias)
+    everything = ((logits if softcap is None else softcap * torch.tanh(logits / softcap)) / _TEMPERATURE).log_softmax(
+        -1
+    )
+    logprobs, entropy = everything.gather(-1, tokens[..., None])[..., 0], -(everything.exp() * everything).sum(-1)
+    return -(logprobs * advantages[:, None] + bonus * entropy)[mask].mean(), logprobs * mask, entropy * mask

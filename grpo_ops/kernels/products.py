@@ -37,11 +37,8 @@ def _has_mixed_product(device: torch.device, dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
         return False
     # On ROCm it depends on the PyTorch build and its BLAS backend, and only a trial tells.
-    operand = torch.ones((16, 16), dtype=dtype, device=device)
-    out = torch.empty_like(operand, dtype=torch.float32)
     try:
-        for add in (False, True):
-            _mixed_product(out, operand, operand, add)
+        _try_mixed_product(device, dtype)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -49,6 +46,13 @@ def _has_mixed_product(device: torch.device, dtype: torch.dtype) -> bool:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True
+
+
+def _try_mixed_product(device: torch.device, dtype: torch.dtype) -> None:
+    operand = torch.ones((16, 16), dtype=dtype, device=device)
+    out = torch.empty_like(operand, dtype=torch.float32)
+    for add in (False, True):
+        _mixed_product(out, operand, operand, add)
 
 
 def _mixed_product(out: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:

@@ -200,12 +200,12 @@ def test_logprobs_have_the_same_bits_whatever_gradient_is_wanted(route, dtype):
 
 @every_route
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("rank", [3, 24])
-def test_an_adapter_beside_a_weight_with_any_strides(route, dtype, rank):
-    case = random_case(dtype, (7,), size=70 + rank)
+@pytest.mark.parametrize(("rank", "transposed"), [(3, True), (24, False)])
+def test_an_adapter_beside_a_weight_with_any_strides(route, dtype, rank, transposed):
+    case = random_case(dtype, (7,), size=72 + rank)
     hidden, joined, _ = case.leaves()
-    weight = joined[:, :70].T.contiguous().T
-    adapter = joined[:, 70:].repeat_interleave(2, dim=1)[:, ::2]
+    weight = joined[:, :72].T.contiguous().T if transposed else joined[:, :72]
+    adapter = joined[:, 72:].repeat_interleave(2, dim=1)[:, ::2]
     head = hidden, weight, None, adapter, 1.0, None, None, "", encode(KernelOptions(route=route))
     found = torch.ops.grpo_ops.linear_selective_log_softmax(*head, case.tokens, None, None, None, True)
     exact_leaves = case.leaves(torch.float64)

@@ -31,14 +31,18 @@ _AMD = GemmConfig(128, 256, 64, 8, 2), GemmConfig(128, 128, 64, 4, 2)
 def candidates(target: Target, dtype: torch.dtype, *, softcap: bool) -> list[GemmConfig]:
     """Those that fit the target. The first is used wherever nothing is timed."""
     configs: tuple[GemmConfig, ...]
+    if target.backend == "interpreter":  # its cost is per step, whatever the size of a block
+        return [_HOPPER[0]]
     if dtype == torch.float32 or (isinstance(target.arch, int) and target.arch < 80):
         return [_WITHOUT_TENSOR_CORES]
     if not isinstance(target.arch, int):
         configs = _AMD
-    elif 90 <= target.arch < 120:
-        configs = _HOPPER if target.arch < 100 else _BLACKWELL
+    elif 100 <= target.arch < 120:
+        configs = _BLACKWELL
     else:
-        configs = _AMPERE[1:] if softcap else _AMPERE  # the widest has no registers left for a tanh
+        configs = _HOPPER if target.arch == 90 else _AMPERE
+        if softcap and (target.arch != 90 or dtype == torch.float16):  # the widest have no registers left for a tanh
+            configs = tuple(config for config in configs if config.columns <= 128)
     return [config for config in configs if _shared_memory(config, target, dtype) <= target.shared_memory]
 
 

@@ -33,6 +33,7 @@ from grpo_ops.kernels.triton.merge import merge
 
 # Sampled tokens are seldom less likely than exp(-20), and a row factor that small leaves room for tiny coefficients.
 _REACH = tl.constexpr(20.0)
+_STRIP = tl.constexpr(128 if runtime.INTERPRETED else 64)
 
 
 @triton.jit
@@ -86,7 +87,7 @@ def _store_in_strips(
     tile_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, first: tl.tensor, width: tl.tensor, values: tl.tensor
 ) -> None:
     """A store works on a rearranged copy, and the registers do not hold a second block."""
-    if values.shape[1] <= 64:
+    if values.shape[1] <= _STRIP:
         store_tile(tile_ptr, rows, live, first + tl.arange(0, values.shape[1]), width, values)
     else:
         left, right = values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()

@@ -9,7 +9,8 @@ from grpo_ops.kernels.route import Sums
 from grpo_ops.kernels.triton import runtime
 from grpo_ops.kernels.triton.elementwise import LOWEST, VANISHING, exp, load_tile, store_tile
 
-_ROWS, _BLOCKS = (32, 4) if runtime.INTERPRETED else (1, 512)
+_ROWS, _BLOCKS = (64, 4) if runtime.INTERPRETED else (1, 512)
+_RESCALED_BLOCKS = tl.constexpr(2 if runtime.INTERPRETED else 8)
 
 
 @triton.jit(do_not_specialize=["count", "stored_width"])
@@ -53,8 +54,8 @@ def merge_kernel(
     tl.store(sums_ptr + rows + count + count, tl.sum(moments, 1), mask=live)
 
     if tl.max(disagreement) > 0:
-        for first in range(0, stored_width, 8 * BLOCK_WIDTH):
-            columns = first + tl.arange(0, 8 * BLOCK_WIDTH)
+        for first in range(0, stored_width, _RESCALED_BLOCKS * BLOCK_WIDTH):
+            columns = first + tl.arange(0, _RESCALED_BLOCKS * BLOCK_WIDTH)
             index = tl.minimum(columns // BLOCK_WIDTH, blocks - 1)[None, :]
             decay = exp(tl.load(shifts_ptrs + index, mask=live[:, None], other=LOWEST) - shift[:, None])
             stored = load_tile(probabilities_ptr, rows, live, columns, width)

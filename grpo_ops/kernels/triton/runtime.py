@@ -12,7 +12,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 @dataclass(frozen=True)
 class Target:
-    backend: str  # "cuda" or "hip"
+    backend: str  # "cuda", "hip" or "interpreter"
     arch: int | str  # such as 90, or "gfx942"
     shared_memory: int  # bytes that one program may use
 
@@ -20,7 +20,7 @@ class Target:
 @functools.cache
 def target_of(device: torch.device) -> Target:
     if INTERPRETED:
-        return Target("cuda", 90, 227 * 1024)
+        return Target("interpreter", 0, 0)
     driver = triton.runtime.driver.active
     with torch.cuda.device(device):
         target, properties = driver.get_current_target(), driver.utils.get_device_properties(device.index)
