@@ -31,7 +31,8 @@ def require_shape(name: str, value: Tensor, shape: Sequence[int], reason: str) -
 
 
 def require_number(name: str, value: Any, *, positive: bool) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+    is_number = isinstance(value, (int, float, numbers.Real)) and type(value) is not bool
+    if not is_number:
         raise TypeError(f"{name} is a {type(value).__name__}; expected a number")
     if not (0 if positive else -math.inf) < value < math.inf:
         raise ValueError(f"{name} is {value}; expected a {'positive, ' if positive else ''}finite number")

@@ -15,6 +15,7 @@ from tests.routes import DEVICE, needs_triton
 class Path:
     route: str  # or "dense"
     head: str  # "frozen", "trained" or "recomputed"
+    dense_kernel: str | None = None
 
     def case(self, *sizes, **settings):
         return random_case(*sizes, frozen=self.head == "frozen", device=DEVICE, **settings)
@@ -54,6 +55,7 @@ def _over(routes, heads=("frozen", "trained", "recomputed")):
 
 
 _DENSE, _TORCH, _TRITON = _over(["dense"], ["trained"]), _over(["torch"]), _over(["triton_rows", "triton_gemm"])
-every_path = pytest.mark.parametrize("path", [*_DENSE, *_TORCH, *_TRITON])
+_DENSE_ON_TRITON = pytest.param(Path("dense", "trained", "triton_rows"), id="dense-triton_rows", marks=needs_triton)
+every_path = pytest.mark.parametrize("path", [*_DENSE, _DENSE_ON_TRITON, *_TORCH, *_TRITON])
 every_deferred_path = pytest.mark.parametrize("path", [*_TORCH, *_TRITON])
 every_path_without_triton = pytest.mark.parametrize("path", [*_DENSE, *_TORCH])
