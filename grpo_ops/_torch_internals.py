@@ -132,3 +132,8 @@ def native_linear() -> Any:
 def saved_tensors_are_hooked() -> bool:
     """True within activation checkpointing and offloading."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def run_when_ready(node: Any) -> None:
+    """Puts an autograd node ahead of all others that are ready, except those that accumulate a leaf's gradient."""
+    node._set_sequence_nr(2**62 + node._sequence_nr())

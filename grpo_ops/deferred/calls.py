@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 _METADATA_METHODS = """size dim ndimension numel nelement stride storage_offset is_contiguous element_size
-    is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_shared get_device dim_order has_names
-    is_same_size result_type __len__ __hash__ __dir__ _is_view""".split()
+    is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_shared get_device dim_order
+    has_names is_same_size result_type __len__ __dir__ _is_view""".split()
 _METADATA = {getattr(space, name) for space in (Tensor, torch) for name in _METADATA_METHODS if name in dir(space)}
 _DATA_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
 _AUTOGRAD_PROPERTIES = {"grad", "_grad", "grad_fn", "requires_grad", "is_leaf", "retains_grad", "output_nr"}

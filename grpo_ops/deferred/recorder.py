@@ -36,9 +36,9 @@ class Recorder(Builder):
                 return value
             if function in _INDEXING and (value.ndim == 0 or value.dtype in (torch.bool, torch.uint8)):
                 return value.cpu()  # the result's shape depends on it
-            if value.layout != torch.strided or value.is_nested or (value.ndim and value.device != self.device):
-                if function not in _INDEXING:
-                    raise Unsupported("an operand is sparse, or on another device")
+            elsewhere = value.ndim > 0 and value.device != self.device and function not in _INDEXING
+            if value.layout != torch.strided or value.is_nested or elsewhere:
+                raise Unsupported("an operand is sparse, or on another device")
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
         try:
@@ -51,7 +51,7 @@ class Recorder(Builder):
 
     def evaluate(self, expression: Expression) -> Any:
         structure, inputs = self._prepare(expression)
-        with without_autocast(self._home):
+        with without_autocast(self._home), torch.set_grad_enabled(self.grad_enabled and expression.tracked):
             result = program_for(structure).run(inputs, self.roots[0].memo.call if len(self.roots) == 1 else None)
         return tree_map(lambda part: anchor(part, self.tokens).to(self.device, copy=True), result)
 

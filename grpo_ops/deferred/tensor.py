@@ -50,6 +50,7 @@ class DeferredLogits(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if calls.reads_metadata(function, args, kwargs):
+            args = tuple(arg._dense if getattr(arg, "_dense", None) is not None else arg for arg in args)
             with internals.without_subclass_overrides():
                 return function(*args, **kwargs)
         if calls.concerns_autograd(function):
@@ -85,6 +86,9 @@ class DeferredLogits(Tensor):
 
         result = function(*map_nested(args, values), **map_nested(kwargs or {}, values))
         return args[0] if function._schema.is_mutable and isinstance(args[0], cls) else result
+
+    def __hash__(self) -> int:
+        return id(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
         if is_built(self) or self.numel() <= 64:
@@ -246,6 +250,8 @@ def _build(tensor: DeferredLogits, operation: str, reason: str) -> None:
         with torch.inference_mode(False), torch.enable_grad():
             dense = dense.new_empty_strided(dense.shape, whole.like.stride()).copy_(dense)
     shared.dense = dense
+    for alias in aliases:  # now, before an operation such as squeeze_ can change what they are views of
+        dense_view(alias)
 
 
 def _call_dense(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:

@@ -30,7 +30,7 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """All that the pass may know about an operation. Sizes and numbers are left out, so one graph serves all batches."""
+    """All that the pass may know about an operation. Sizes and numbers are left out: one graph serves all batches."""
 
     function: Callable[..., Any]
     kind: Kind

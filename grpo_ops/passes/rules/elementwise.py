@@ -26,9 +26,10 @@ _FOLDABLE: dict[Any, list[str]] = {
 }
 _CANONICAL = {name: function for function, names in _FOLDABLE.items() for name in names}
 _OTHERS = """abs absolute clamp clip clamp_min clamp_max masked_fill where nan_to_num maximum minimum pow square sqrt
-    rsqrt reciprocal log log1p log2 expm1 exp2 sigmoid logsigmoid softplus relu gelu silu hardtanh xlogy sign isnan
-    isinf isfinite isneginf isposinf eq ne lt le gt ge logical_not logical_and logical_or __abs__ __pow__ __rpow__
-    __rsub__ __rdiv__ __rtruediv__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __and__ __or__ invert""".split()
+    rsqrt reciprocal log log1p log2 expm1 exp2 sigmoid logsigmoid softplus relu gelu silu hardtanh xlogy sign __abs__
+    __pow__ __rpow__ __rsub__ __rdiv__ __rtruediv__""".split()
+_PREDICATES = """isnan isinf isfinite isneginf isposinf eq ne lt le gt ge logical_not logical_and logical_or invert
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __and__ __or__""".split()
 _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itruediv": "div", "ipow": "pow"}
 
 
@@ -56,7 +57,7 @@ def _as_column(builder: Builder, operand: Any, ndim: int) -> Any:
     return operand
 
 
-@rule(*_CANONICAL, *_OTHERS)
+@rule(*_CANONICAL, *_OTHERS, *_PREDICATES)
 def _elementwise(call: Call, *args: Any, **kwargs: Any) -> Logits:
     builder = call.builder
     if call.name == "where" and len(args) + len(kwargs) == 1:

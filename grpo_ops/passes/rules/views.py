@@ -233,6 +233,8 @@ def _to(call: Call, logits: Any, *args: Any, copy: bool = False, **kwargs: Any) 
         args = (args[0].device, args[0].dtype, *args[1:])
     if not isinstance(logits, Logits) or (call.name == "type" and not (args and isinstance(args[0], torch.dtype))):
         raise Unsupported("no rule covers these arguments")
+    if len(args) > 2 and isinstance(args[-2], bool):  # non_blocking, then copy
+        args, copy = args[:-1], args[-1]
     device, dtype, _, memory_format = parse_to(*args, **kwargs)
     moves = device is not None and (
         device.type != logits.device.type or device.index not in (None, logits.device.index)
