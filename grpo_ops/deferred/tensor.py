@@ -12,6 +12,7 @@ from grpo_ops import _torch_internals as internals
 from grpo_ops.deferred import calls, links
 from grpo_ops.deferred.recorder import Recorder, autocast_widens
 from grpo_ops.deferred.roots import Root
+from grpo_ops.ops.registration import refuse_forward_mode
 from grpo_ops.passes import steps
 from grpo_ops.passes.builder import Logits, Storage, Unsupported
 from grpo_ops.passes.graph import Expression, Kind, Role, Step, map_nested, nested_leaves
@@ -102,6 +103,7 @@ class DeferredLogits(Tensor):
 def from_root(
     root: Root, function: Callable[..., Any], roles: Sequence[Role], args: Sequence[Any], like: Tensor
 ) -> Any:
+    refuse_forward_mode(root.hidden, *root.parameters)
     logits = Recorder((root,), [], root.hidden.device).root(function, roles, args, like)
     logits.storage.state = _Shared((root,))
     return _wrap(logits, [])
@@ -201,7 +203,9 @@ def _account_for_node(tensor: DeferredLogits, operation: str) -> None:
         if node.name() in links.PASS_THROUGH_NODES and not is_built(tensor):
             if tensor._may_attach:
                 logits.cut, logits.storage.requires_grad = False, True
-            _set_token(tensor, links.Token.apply(tensor))
+                if logits.views and logits.views[-1][0].function is steps.detach:  # how ZeRO returns its input
+                    logits.views = logits.views[:-1]
+            _set_token(tensor, links.pass_through(tensor, node))
             return
         if is_built(tensor):
             values = dense_view(tensor).detach()
@@ -294,5 +298,7 @@ def _call_autograd(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         raise RuntimeError(
             "Deferred logits have no gradient of their own: call retain_grad() on them before using them"
         )
+    if function is Tensor.register_hook:
+        args = args[0], links.guard_hook(args[1])
     with internals.without_subclass_overrides():
         return function(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from grpo_ops.kernels.head import accumulator_dtype
-from grpo_ops.passes import steps
+from grpo_ops.passes import split, steps
 from grpo_ops.passes.graph import Role, emit
 from grpo_ops.passes.terms import RowInput, Term
 
@@ -159,17 +159,22 @@ def _add(graph: fx.Graph, term: Term) -> Folded:
     other = fold(graph, addend) if roles[1] is Role.LOGITS else None
     if not head.is_affine or (other is not None and not other.is_affine):
         raise CannotFold(term, "it follows a tanh, or a factor that differs between rows")
-    if head.shard != ("" if other is None else other.shard):
-        raise CannotFold(term, "only one of its operands is split over ranks")
+    if other is not None and other.shard not in ("", head.shard):
+        raise CannotFold(term, "its operands are split over ranks in different ways")
+
+    def own(node: Any) -> Any:
+        is_whole = head.shard and (other is None or not other.shard)
+        return emit(graph, split.own_rows, node, head.shard) if is_whole else node
+
     if other is None:
         if term.step.dtype != head.dtype:
             raise CannotFold(term, f"its bias is more precise than the {head.dtype} product")
-        return _with_bias(graph, head, emit(graph, operator.truediv, addend, head.scale))
+        return _with_bias(graph, head, emit(graph, operator.truediv, own(addend), head.scale))
     ratio = emit(graph, operator.truediv, other.scale, head.scale)
     pairs = ((other.hidden, other.weight), *other.adapters)
-    adapters = tuple((emit(graph, operator.mul, hidden, ratio), weight) for hidden, weight in pairs)
+    adapters = tuple((emit(graph, operator.mul, hidden, ratio), own(weight)) for hidden, weight in pairs)
     head = replace(head, adapters=head.adapters + adapters, source=None)
-    return head if other.bias is None else _with_bias(graph, head, emit(graph, operator.mul, other.bias, ratio))
+    return head if other.bias is None else _with_bias(graph, head, emit(graph, operator.mul, own(other.bias), ratio))
 
 
 def _with_bias(graph: fx.Graph, head: Folded, bias: Any) -> Folded:
