@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_ops._torch_internals import run_when_ready
+from grpo_ops.deferred.wrappers import is_distributed
 from grpo_ops.ops.registration import restore, save
 from grpo_ops.passes.chunked import vector_jacobian_product
 from grpo_ops.passes.graph import Expression, Structure, flatten
@@ -51,7 +53,10 @@ def guard_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def link(tensor: Tensor, expression: Expression, tokens: list[Tensor]) -> Tensor:
     """Gives `tensor` its node, in place, and returns its token."""
     structure, inputs = flatten(expression)
-    return _Link.apply(tensor, structure, len(inputs), *inputs, *tokens)[1]
+    token = _Link.apply(tensor, structure, len(inputs), *inputs, *tokens)[1]
+    if token.grad_fn is not None and is_distributed():
+        run_when_ready(token.grad_fn)  # FSDP's hook gathers the head again, which the op's backward pass may read
+    return token
 
 
 def anchor(tensor: Any, tokens: list[Tensor]) -> Any:

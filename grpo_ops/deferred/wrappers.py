@@ -17,6 +17,10 @@ class Held(NamedTuple):
     has_unknown_master: bool = False  # then any optimizer's step may have changed it
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
@@ -27,7 +31,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def hold(parameter: Tensor) -> Held:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not is_distributed():
         return Held(parameter)
     for gathered, master, reshards in internals.fsdp_gathered_parameters():
         if internals.share_memory(local_part(gathered), parameter):
