@@ -134,12 +134,15 @@ class _StandIn:
         del inputs["labels"], inputs["fused_lm_head"]
         start, support = input_ids.shape[1] - self.completion_width, inputs.pop("support_ids", None)
         packing = Packing.of(attention_mask[:, :start], attention_mask[:, start:], self.trainer.pad_to_multiple_of or 1)
+        config, wants_aux_loss = self.trainer.model.config.get_text_config(), inputs.get("output_router_logits")
+        if wants_aux_loss and 0 in (getattr(config, name, None) for name in ("num_experts", "num_local_experts")):
+            inputs["output_router_logits"] = False  # a dense model's own forward fails on its empty router logits
         with _head_outside_autocast(self.model) if self.trainer.args.cast_lm_head_to_fp32 else contextlib.nullcontext():
             output = packed_forward(self.model, input_ids, packing, inputs)
         support = None if support is None else support[:, start:]
         logprobs, entropy = self.score(output.logits, input_ids[:, start:], attention_mask[:, start:], support)
-        if inputs.get("output_router_logits"):
-            self.aux_loss = _balancing_loss(self.trainer.model.config, output.router_logits, packing.live)
+        if wants_aux_loss:
+            self.aux_loss = _balancing_loss(config, output.router_logits, packing.live)
         return SimpleNamespace(log_probs=logprobs, entropy=entropy, aux_loss=self.aux_loss)
 
 
@@ -149,8 +152,7 @@ def _balancing_loss(config: Any, router_logits: tuple[Tensor, ...] | None, mask:
 
     if not router_logits:
         return torch.zeros((), device=mask.device)
-    experts, chosen = router_logits[0].shape[-1], config.get_text_config().num_experts_per_tok
-    return load_balancing_loss_func(router_logits, experts, chosen, mask.long())
+    return load_balancing_loss_func(router_logits, router_logits[0].shape[-1], config.num_experts_per_tok, mask.long())
 
 
 @contextlib.contextmanager

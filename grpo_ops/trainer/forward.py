@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,7 @@ from grpo_ops.compilation.compile import is_compiled, language_model
 from grpo_ops.compilation.heads import find_head
 from grpo_ops.compilation.interception import ForwardPass, intercepting
 from grpo_ops.deferred.roots import Policy
+from grpo_ops.trainer.checkpointing import gradients_through_checkpoints
 from grpo_ops.trainer.packing import Packing
 
 _REFUSED_INPUTS = {
@@ -71,7 +72,7 @@ def packed_forward(model: nn.Module, input_ids: Tensor, packing: Packing, model_
         inputs.setdefault("use_cache", False)
     if ("attention_mask" in parameters or takes_any) and _needs_mask(base, inputs):
         inputs["attention_mask"] = packing.live.long()
-    with _deferring(inner), _gradients_through_checkpoints(base):
+    with _deferring(inner), gradients_through_checkpoints(base):
         output = model(input_ids=input_ids, **inputs) if "input_ids" in parameters else model(input_ids, **inputs)
     return _with_completion_logits(output, packing)
 
@@ -96,7 +97,14 @@ def _mask_for(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
 
 
 def _needs_mask(model: nn.Module, inputs: dict[str, Any]) -> bool:
-    return True
+    """Without a mask, attention takes its fastest kernel. Padding on the right is invisible to causal attention."""
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    # A router's balancing loss would count the padding. Other inputs may make attention look ahead, as images do.
+    has_other_inputs = any(value is not None and value is not False for value in inputs.values())
+    if has_other_inputs or getattr(config, "output_router_logits", False) or not getattr(config, "is_causal", True):
+        return True
+    return not any(vars(module).get("is_causal") for module in model.modules())
 
 
 def _deferring(model: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -104,24 +112,6 @@ def _deferring(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     if head is None or is_compiled(model):
         return contextlib.nullcontext()
     return intercepting(ForwardPass(head, encode(None), Policy()))
-
-
-@contextlib.contextmanager
-def _gradients_through_checkpoints(model: nn.Module) -> Iterator[None]:
-    """A reentrant checkpoint gives its block's adapters no gradient unless its input needs one."""
-    with contextlib.ExitStack() as stack:
-        modules = list(model.modules()) if torch.is_grad_enabled() else []
-        if any(module.training and vars(module).get("gradient_checkpointing") for module in modules):
-            for module in modules:
-                if isinstance(module, nn.Embedding) and not module.weight.requires_grad:
-                    stack.enter_context(module.register_forward_hook(_require_grad))
-        yield
-
-
-def _require_grad(module: nn.Module, args: Any, output: Any) -> Any:
-    if isinstance(output, Tensor) and torch.is_grad_enabled() and not output.requires_grad:
-        return output.detach().requires_grad_().clone()  # models write images into it, which a leaf forbids
-    return output
 
 
 def _with_completion_logits(output: Any, packing: Packing) -> Any:

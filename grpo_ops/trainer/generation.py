@@ -18,15 +18,21 @@ def generation_mode(model: Model) -> Iterator[Model]:
     with contextlib.ExitStack() as stack:
         modules = list(model.modules())
         for module in modules:
-            stack.callback(_restore, module, "training", module.training)
             if hasattr(type(module), "gradient_checkpointing") or "gradient_checkpointing" in vars(module):
                 _set(stack, module, "gradient_checkpointing", False)
         configs = (vars(module).get(name) for module in modules for name in ("config", "generation_config"))
         for config in {id(config): config for config in configs if hasattr(config, "use_cache")}.values():
             _set(stack, config, "use_cache", True)
-        stack.callback(model.train, model.training)  # a module's own train() may do more than set the flag
+        stack.callback(_restore_modes, [(module, module.training) for module in modules])
         model.eval()
         yield model
+
+
+def _restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    for module, training in modes:  # parents come first, since train() reaches their children
+        if module.training != training:
+            module.train(training)  # a module's own train() may do more than set the flag
+            module.training = training
 
 
 def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: bool) -> None:

@@ -23,7 +23,6 @@ class Packing:
     live: Tensor  # [B, width] bool
     predictors: Tensor  # [B, T]: the packed column whose logits predict each completion token
     prompt_width: int
-    padded: bool
 
     @classmethod
     def of(cls, prompt_mask: Tensor, completion_mask: Tensor, multiple: int = 1) -> "Packing":
@@ -32,8 +31,8 @@ class Packing:
         live = mask != 0
         lengths, unprompted = live.sum(1), live[:, prompt_width:].any(1) & ~live[:, :prompt_width].any(1)
         not_binary = live & (mask != 1)
-        facts = (lengths.min(), lengths.max(), unprompted.any(), not_binary.any(), not_binary[:, :prompt_width].any())
-        shortest, longest, lacks_prompt, bad_mask, bad_prompt_mask = torch.stack(facts).tolist()  # the one host sync
+        facts = (lengths.max(), unprompted.any(), not_binary.any(), not_binary[:, :prompt_width].any())
+        longest, lacks_prompt, bad_mask, bad_prompt_mask = torch.stack(facts).tolist()  # the one host sync
         if bad_mask:
             name = "prompt_attention_mask" if bad_prompt_mask else "completion_attention_mask"
             raise ValueError(f"{name} holds {mask[not_binary][0].item()}; expected only 0 and 1")
@@ -45,7 +44,7 @@ class Packing:
         width = min(width + -width % multiple, mask.shape[1])
         source = torch.argsort(~live, dim=1, stable=True)[:, :width]
         predictors = (live.cumsum(1)[:, prompt_width - 1 : -1] - 1).clamp(min=0)
-        return cls(source, live.gather(1, source), predictors, prompt_width, shortest < width)
+        return cls(source, live.gather(1, source), predictors, prompt_width)
 
     def pack(self, values: Tensor, padding: int = 0) -> Tensor:
         """`[B, P + T, ...]` to `[B, width, ...]`."""

@@ -1,0 +1,77 @@
+"""GRPO in a hand-written loop, with LoRA and a KL penalty. The model learns to answer in about eight tokens.
+
+Run it with `python examples/loop.py [--model NAME] [--steps N]`.
+"""
+
+import argparse
+import random
+
+import peft
+import torch
+import transformers
+
+import grpo_ops
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GROUP_SIZE = 8
+QUESTIONS = ["What is a cat?", "Why is the sky blue?", "Where do fish live?", "What do bees make, and how?"]
+
+
+def grpo(logits, tokens, advantages, mask, ref_logprobs):
+    config = grpo_ops.LossConfig(beta=0.01)
+    return grpo_ops.grpo_loss(logits, tokens, advantages, mask=mask, ref_logprobs=ref_logprobs, config=config).loss
+
+
+def sample(model, tokenizer, prompts):
+    """Each prompt's completion, and a mask that is 1 up to and including its end token."""
+    ends = model.generation_config.eos_token_id or tokenizer.eos_token_id
+    sampling = dict(do_sample=True, temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)
+    with grpo_ops.generation_mode(model):
+        sequences = model.generate(**prompts, **sampling, max_new_tokens=16, eos_token_id=ends)
+    tokens = sequences[:, prompts["input_ids"].shape[1] :]
+    is_end = torch.isin(tokens, torch.tensor(ends, device=DEVICE)).long()
+    return tokens, is_end.cumsum(1) - is_end == 0
+
+
+def group_advantages(rewards):
+    groups = rewards.view(-1, GROUP_SIZE)
+    return ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).flatten()
+
+
+def train(name, steps, loss_function=grpo):
+    torch.manual_seed(0)
+    random.seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = grpo_ops.compile(peft.get_peft_model(model, peft.LoraConfig(lora_alpha=16)).to(DEVICE), strict=True)
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-3)
+
+    for step in range(steps):
+        chats = [[{"role": "user", "content": text}] for text in random.sample(QUESTIONS, 2) for _ in range(GROUP_SIZE)]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        tokens, mask = sample(model, tokenizer, prompts.to(DEVICE))
+        rewards = -(mask.sum(1) - 8).abs().float()
+
+        masks = dict(prompt_attention_mask=prompts["attention_mask"], completion_attention_mask=mask)
+        with torch.no_grad(), model.disable_adapter():
+            logits = grpo_ops.completion_forward(model, prompts["input_ids"], tokens, **masks).logits
+            ref_logprobs = grpo_ops.selective_log_softmax(logits, tokens, mask=mask)
+        logits = grpo_ops.completion_forward(model, prompts["input_ids"], tokens, **masks).logits
+        loss_function(logits, tokens, group_advantages(rewards), mask, ref_logprobs).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"step {step + 1}: reward {rewards.mean():.2f}", flush=True)
+    return model
+
+
+def parse_arguments(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model", default=model, help="a Hub name or a folder")
+    parser.add_argument("--steps", type=int, default=20)
+    arguments = parser.parse_args()
+    return arguments.model, arguments.steps
+
+
+if __name__ == "__main__":
+    model = train(*parse_arguments())

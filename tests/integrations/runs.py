@@ -1,0 +1,79 @@
+"""Runs TRL's trainer or the drop-in on a tiny checkpoint, and compares the two."""
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import PrinterCallback
+
+from grpo_ops.integrations.trl import GRPOTrainer
+
+PROMPTS = ["w10 w11", "w20 w21 w22 w23 w24", "w30 w31 w32 w33 w34 w35 w36 w37 w38", "w40", "w50 w51 w52", "w60 w61"]
+_TIMINGS = ("time", "per_second")
+
+
+def even_tokens(completion_ids, **_):
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def lora(**settings):
+    return LoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM", **settings})
+
+
+def make_trainer(trainer_class, model, directory, *, peft=None, dataset=None, reward=even_tokens, extra=(), **settings):
+    defaults = dict(
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        disable_tqdm=True,
+        save_strategy="no",
+        logging_steps=1,
+        max_steps=3,
+        per_device_train_batch_size=4,
+        per_device_eval_batch_size=4,
+        gradient_accumulation_steps=2,
+        num_generations=4,
+        max_completion_length=8,
+        pad_to_multiple_of=None,
+        temperature=0.8,
+        optim="sgd",  # Adam would hide a gradient of the wrong size
+        learning_rate=0.05,
+        max_grad_norm=0,
+    )
+    dataset = dataset or Dataset.from_dict({"prompt": PROMPTS})
+    trainer = trainer_class(
+        model,
+        reward,
+        trl.GRPOConfig(str(directory), **{**defaults, **settings}),
+        train_dataset=dataset,
+        eval_dataset=dataset.select(range(2)),
+        peft_config=None if peft is None else lora(**peft),
+        **dict(extra),
+    )
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def weights(trainer):
+    return torch.cat([tensor.detach().flatten().double() for tensor in trainer.model.parameters()])
+
+
+def train(trainer, **arguments):
+    """The change in the weights, and the logs without their timings."""
+    before = weights(trainer)
+    trainer.train(**arguments)
+    history = trainer.state.log_history
+    logs = [{key: value for key, value in log.items() if not any(word in key for word in _TIMINGS)} for log in history]
+    return weights(trainer) - before, logs
+
+
+def assert_trains_like_trl(model, directory, *, subclass=lambda base: base, **settings):
+    (expected, expected_logs), (update, logs) = (
+        train(make_trainer(subclass(base), model, directory, **settings)) for base in (trl.GRPOTrainer, GRPOTrainer)
+    )
+    assert expected.norm() > 1e-3
+    assert (update - expected).norm() < 1e-3 * expected.norm()
+    for log, expected_log in zip(logs, expected_logs, strict=True):
+        assert log == pytest.approx(expected_log, rel=1e-3, abs=1e-5)
+    return logs
