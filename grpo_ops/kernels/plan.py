@@ -12,7 +12,7 @@ from grpo_ops.kernels.phases import tally
 from grpo_ops.kernels.products import Workspace
 from grpo_ops.kernels.route import Keep, Route
 
-# Holds 512 rows of fp32 probabilities for a vocabulary of 155,000. Twice the rows would save a CPU only 4% of its time.
+# Holds 512 rows of fp32 probabilities for a vocabulary of 155,000. Twice the rows save a CPU only about 5% of its time.
 _CPU_WORKSPACE_BYTES = 320 * 2**20
 _DEVICE_WORKSPACE_BYTES = 2**30
 _WIDEST_GRADIENT_TILE = 16384

@@ -19,7 +19,7 @@ class TorchRoute(Route):
         return head.dtype if multiplies_into_fp32(head.device, head.dtype) else head.accumulator
 
     def tile_shape(self, head: Head) -> tuple[int, int]:
-        return (1024, 3072) if head.device.type == "cpu" else (2048, 8192)
+        return (1024, 2048) if head.device.type == "cpu" else (2048, 8192)
 
     def scratch_bytes(self, head: Head) -> int:
         return (2 if head.softcap is None else 3) * head.accumulator.itemsize

@@ -20,7 +20,7 @@ def peak(workload, options=None):
 
 def test_a_frozen_heads_memory_grows_with_neither_tokens_times_vocabulary_nor_vocabulary():
     base = peak(Workload(1024, 8, 6144))
-    assert base < 26 * MIB
+    assert base < 18 * MIB
     assert peak(Workload(1024, 8, 12288)) < base + MIB // 4
     assert peak(Workload(4096, 8, 6144)) < base + 2 * MIB
 
