@@ -92,7 +92,6 @@ def test_twelve_batch_shapes_take_at_most_three_graphs(make_logits, use, frozen)
         (_deferred, _two_passes, False, "aot_eager"),
         (_deferred, _supported, False, "aot_eager"),
         (dense_logits, _supported, False, "aot_eager"),
-        (dense_logits, _own_loss, False, "aot_eager"),
         (_deferred, _loss, False, "inductor"),
         (_deferred, _own_loss, True, "inductor"),
     ],

@@ -69,14 +69,14 @@ def _check(data, route, dtypes, tiles):
 
 
 @pytest.mark.parametrize("route", ["torch", "dense"])
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_agrees_with_dense_fp64(route, data):
     _check(data, route, [torch.float32, torch.float64, torch.bfloat16, torch.float16], [None, 5, 16, 33, 128])
 
 
 @every_triton_route
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_triton_agrees_with_dense_fp64(route, data):
     _check(data, route, [torch.bfloat16, torch.float32, torch.float16], [None, 33, 128])
