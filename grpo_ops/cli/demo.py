@@ -125,7 +125,7 @@ def run(arguments: argparse.Namespace) -> int:
     window = min(4, len(rewards))
     first, last = statistics.mean(rewards[:window]), statistics.mean(rewards[-window:])
     print(
-        f"\n{demo_report.curve(rewards)}\nMean reward: {first:.2f} in the first {window} steps, {last:.2f} in the last."
+        f"\n{demo_report.curve(rewards)}\nMean reward: {first:.2f} at the start, {last:.2f} at the end ({window}-step means)."
     )
     after = roll_out(model, tokenizer, shown)
     for words, old, new in zip(shown, before.answers, after.answers, strict=True):

@@ -1,5 +1,6 @@
 """What the demo prints after training."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ def curve(rewards: list[float]) -> str:
 
 
 def operators(step: Callable[[], Any]) -> str:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints an error about having no GPU
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
     events = [event for event in profile.key_averages() if event.key.startswith("grpo_ops::")]

@@ -30,6 +30,12 @@ class State:
     compiled_blocks: list[nn.Module] = field(default_factory=list)
 
 
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps `torch.compile` out of this function, but lets it compile what the function calls."""
+    return without_dynamo(function, recursive=False)
+
+
+@without_dynamo
 def original(model: nn.Module, name: str) -> Callable[..., Any]:
     state = vars(model).get(STATE)
     return (state and state.previous.get(name)) or getattr(type(model), name).__get__(model)
@@ -50,6 +56,7 @@ def _enter_forward(model: nn.Module, stack: contextlib.ExitStack) -> ForwardPass
     return forward_pass
 
 
+@_untraced
 def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         forward_pass = _enter_forward(model, stack)
@@ -63,6 +70,7 @@ def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs
     return output
 
 
+@_untraced
 def generate(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Decoding needs the logits themselves, and runs exactly the code that it ran before."""
     state = vars(model).get(STATE)
@@ -79,6 +87,7 @@ class Override:
     def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
         self.__self__, self._function, self.__name__ = model, function, function.__name__
 
+    @_untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(self.__self__, original(self.__self__, self.__name__), *args, **kwargs)
 

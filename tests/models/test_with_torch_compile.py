@@ -49,7 +49,6 @@ def test_torch_compile_around_a_compiled_model(compile_first):
         logprobs, gradients = score(model_wrapper, inputs, deferred=True)
         gradients = {name.removeprefix("_orig_mod."): gradient for name, gradient in gradients.items()}
         assert_same_scores((logprobs, gradients), expected)
-    print(backend.frame_count, backend.op_count)
     assert backend.frame_count <= 2
     assert backend.op_count > 50  # the trunk is in a graph
 
