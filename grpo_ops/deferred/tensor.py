@@ -231,7 +231,7 @@ def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensor
     def as_tensor(value: Any) -> Any:
         return (known[value] if value in known else _wrap(value, tensors)) if isinstance(value, Logits) else value
 
-    return internals.tree_map(as_tensor, result)
+    return map_nested(result, as_tensor)
 
 
 def _report(tensor: DeferredLogits, part: Logits, operation: str, reason: str) -> None:
@@ -277,7 +277,7 @@ def _call_dense(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], re
         return parts[id(value)] if id(value) in parts else dense_view(value)
 
     result = function(*map_nested(args, values), **map_nested(kwargs, values))
-    results = [leaf for leaf in internals.tree_leaves(result) if isinstance(leaf, Tensor)]
+    results = [leaf for leaf in nested_leaves(result) if isinstance(leaf, Tensor)]
     viewed = [t for t in tensors if id(t) in parts and any(internals.share_memory(r, parts[id(t)]) for r in results)]
     if viewed:  # a later write through the result must reach the parent
         for tensor in viewed:
