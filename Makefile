@@ -1,19 +1,35 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)-oldest
+PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: peers demo test lint
+.PHONY: demo test lint peers test-versions test-install
 
 demo: $(VENV)/.demo
 	$(BIN)/grpo-ops demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The oldest supported versions, in an environment of their own, and then the newest.
+test-versions: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest $(PYTEST_FLAGS)
+	$(MAKE) test
+
+$(OLDEST)/.installed: pyproject.toml tests/oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --constraint tests/oldest.txt --editable '.[dev]'
+	touch $@
+
+# Installs the last commit as a wheel and from a git URL, outside the checkout, and runs the commands there.
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
 
 # Only the benchmarks use these. Their own requirements would replace torch, transformers and TRL.
 peers: $(VENV)/.dev

@@ -53,7 +53,8 @@ def main(argv=None):
     mask = torch.rand(8, 128, device=device) > 0.05
 
     lines = [
-        f"fp32, 1,024 tokens, H={arguments.hidden}, V={arguments.vocabulary}, frozen head, on {describe_hardware(device)}.",
+        f"fp32, 1,024 tokens, H={arguments.hidden}, V={arguments.vocabulary}, frozen head.",
+        f"Hardware: {describe_hardware(device)}.",
         "One forward and backward pass each. Memory is the peak beyond the inputs. The error is the larger of the",
         "result's and the gradient's, relative to the uncompiled model's norm.",
         "",

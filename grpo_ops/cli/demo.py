@@ -124,9 +124,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     window = min(4, len(rewards))
     first, last = statistics.mean(rewards[:window]), statistics.mean(rewards[-window:])
-    print(
-        f"\n{demo_report.curve(rewards)}\nMean reward: {first:.2f} at the start, {last:.2f} at the end ({window}-step means)."
-    )
+    print(f"\n{demo_report.curve(rewards)}")
+    print(f"Mean reward: {first:.2f} at the start, {last:.2f} at the end ({window}-step means).")
     after = roll_out(model, tokenizer, shown)
     for words, old, new in zip(shown, before.answers, after.answers, strict=True):
         print(f"\n{question(words)}\n  before: {old!r}\n  after:  {new!r}")

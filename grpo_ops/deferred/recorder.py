@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._torch_internals import tree_map
 from grpo_ops.deferred.links import anchor
 from grpo_ops.deferred.roots import Root
 from grpo_ops.kernels.head import accumulator_dtype
@@ -53,7 +52,7 @@ class Recorder(Builder):
         structure, inputs = self._prepare(expression)
         with without_autocast(self._home), torch.set_grad_enabled(self.grad_enabled and expression.tracked):
             result = program_for(structure).run(inputs, self.roots[0].memo.call if len(self.roots) == 1 else None)
-        return tree_map(lambda part: anchor(part, self.tokens).to(self.device, copy=True), result)
+        return map_nested(result, lambda part: anchor(part, self.tokens).to(self.device, copy=True))
 
     def build(self, logits: Logits) -> Tensor:
         """The values of `logits`, from only those rows that it selects."""

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 import grpo_ops
-from grpo_ops._torch_internals import tree_leaves, tree_map
 from grpo_ops.passes.rules import has_rule
 
 pytestmark = pytest.mark.filterwarnings("ignore")

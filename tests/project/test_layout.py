@@ -1,0 +1,101 @@
+"""Imports point one way, and private names of other libraries stay in known places."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import grpo_ops
+
+PACKAGE = Path(grpo_ops.__file__).parent
+FILES = sorted(PACKAGE.rglob("*.py"))
+# A module may import from its own part, and from the parts on earlier lines.
+LAYERS = [
+    {"_torch_internals", "_settings", "_validation", "_measure"},
+    {"kernels", "losses"},
+    {"ops"},
+    {"passes"},
+    {"deferred"},
+    {"logprobs"},
+    {"loss", "compilation", "tracing"},
+    {"trainer"},
+    {"__init__"},
+    {"integrations", "cli"},
+    {"__main__"},
+]
+LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    upward = []
+    for path in FILES:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imported(path):
+            package, part = [*name.split("."), ""][:2]
+            part = part if part in LEVELS else "__init__"
+            if package == "grpo_ops" and part != own and LEVELS[part] >= LEVELS[own]:
+                upward.append(f"{path.relative_to(PACKAGE)} imports {name}")
+    assert upward == []
+
+
+def test_private_modules_and_functions_of_other_libraries_are_in_known_places():
+    private = re.compile(r"\b(torch|transformers|peft|trl|triton|dist|Tensor)(\.\w+)*\._[a-zA-Z]")
+    texts = {str(path.relative_to(PACKAGE)): " ".join([path.read_text(), *imported(path)]) for path in FILES}
+    assert {name for name, text in texts.items() if private.search(text)} == {
+        "_torch_internals.py",
+        "integrations/trl.py",
+    }
+
+
+WITH_TORCH_ALONE = """
+import sys
+import torch
+
+sys.modules.update(dict.fromkeys(["transformers", "peft", "trl", "accelerate"]))
+import grpo_ops
+from grpo_ops.cli import main
+
+assert "triton" not in sys.modules and "torch._dynamo" not in sys.modules
+hidden = torch.randn(2, 3, 8, requires_grad=True)
+logits = grpo_ops.defer_logits(hidden, torch.randn(11, 8))
+grpo_ops.grpo_loss(logits, torch.ones(2, 3, dtype=torch.long), torch.ones(2)).loss.backward()
+assert hidden.grad.any()
+assert main(["demo"]) == main(["explain", "any"]) == 1
+"""
+
+
+def test_torch_alone_is_enough():
+    result = subprocess.run([sys.executable, "-c", WITH_TORCH_ALONE], capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert "transformers is missing: install the 'demo' extra" in result.stderr
+    assert "transformers is missing: install the 'transformers' extra" in result.stderr
+
+
+DOCUMENTS = [PACKAGE.parent / "README.md", *sorted((PACKAGE.parent / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("path", DOCUMENTS, ids=lambda path: path.name)
+def test_documents_run_and_their_links_lead_somewhere(path, tmp_path, monkeypatch):
+    """A page's `python` blocks run in order. A block marked `py` is a fragment, and has only to parse."""
+    monkeypatch.chdir(tmp_path)
+    text, namespace = path.read_text(), {"__name__": "document"}
+    for language, code in re.findall(r"^```(python|py)\n(.*?)^```", text, flags=re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(compile(code, str(path), "exec"), namespace)
+        else:
+            ast.parse(code)
+    prose = re.sub(r"^```.*?^```|`[^`]*`", "", text, flags=re.DOTALL | re.MULTILINE)
+    links = [link.split("#")[0] for link in re.findall(r"\]\(([^)]+)\)", prose) if "://" not in link]
+    assert [link for link in links if not (path.parent / link).exists()] == []

@@ -1,0 +1,42 @@
+"""What programs are written against. A release may add to public_surface.txt, and may never take from it."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import torch
+
+import grpo_ops
+from grpo_ops.cli import build_parser
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+
+
+def signature(value):
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(value).parameters.values()]
+    return str(inspect.Signature(parameters)).replace(repr(grpo_ops.LossConfig()), "LossConfig()")
+
+
+def surface():
+    for name in sorted(grpo_ops.__all__):
+        value = getattr(grpo_ops, name)
+        is_opaque = isinstance(value, type) and not dataclasses.is_dataclass(value)
+        yield f"grpo_ops.{name}{'' if is_opaque else signature(value)}"
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("grpo_ops::")}
+    for name in sorted(names):
+        yield str(getattr(torch.ops.grpo_ops, name.split("::")[1]).default._schema)
+    for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
+        for action in parser._actions[1:]:
+            choices = f" {{{','.join(action.choices)}}}" if action.choices else ""
+            yield f"grpo-ops {command} {' '.join(action.option_strings) or action.dest.upper()}{choices}"
+
+
+def test_public_surface_is_pinned():
+    assert list(surface()) == PINNED.read_text().splitlines()
+
+
+def test_the_trainer_and_the_backend_are_where_programs_look():
+    from grpo_ops.integrations import trl
+
+    assert trl.__all__ == ["GRPOTrainer"]
+    assert "grpo_ops" in torch.compiler.list_backends()
