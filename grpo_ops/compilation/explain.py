@@ -13,7 +13,7 @@ from grpo_ops.compilation.heads import find_head
 from grpo_ops.compilation.interception import ForwardPass, intercepting
 from grpo_ops.compilation.overrides import STATE
 from grpo_ops.deferred.roots import Policy
-from grpo_ops.deferred.tensor import is_plainly_deferred, recorded
+from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.ops import front
 from grpo_ops.passes.builder import Logits
 from grpo_ops.passes.chunked import RowFunction
