@@ -1,4 +1,4 @@
-"""GRPO in a hand-written loop, with LoRA and a KL penalty. The model learns to answer in about eight tokens.
+"""GRPO in a hand-written loop, with LoRA and a KL penalty. It rewards answers of about eight tokens.
 
 Run it with `python examples/loop.py [--model NAME] [--steps N]`.
 """
@@ -14,7 +14,7 @@ import grpo_ops
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GROUP_SIZE = 8
-QUESTIONS = ["What is a cat?", "Why is the sky blue?", "Where do fish live?", "What do bees make, and how?"]
+QUESTIONS = ["What is the capital of Peru?", "What is 2 + 3?", "Name a colour.", "Say hello."]
 
 
 def grpo(logits, tokens, advantages, mask, ref_logprobs):

@@ -33,7 +33,7 @@ def train(name, steps):
         ).to(DEVICE)
         tokens, mask = sample(model, processor.tokenizer, prompts)
         is_right = [colour in answer.lower() for answer in processor.batch_decode(tokens, skip_special_tokens=True)]
-        rewards = torch.tensor(is_right, device=DEVICE) - 0.02 * mask.sum(1)
+        rewards = torch.tensor(is_right, device=DEVICE).float() - 0.02 * mask.sum(1)
 
         logits = grpo_ops.completion_forward(
             model,
