@@ -61,6 +61,10 @@ class HeadArgs(NamedTuple):
         head, options = self.head(), decode(KernelOptions, self.options)
         return Plan(Problem(self.hidden, head, tokens, row_scale), choose_route(head, options.route), options)
 
+    def require_same_rows(self, **rows: Tensor | None) -> None:
+        if self.shard:
+            decode(Shard, self.shard).require_same_rows(self.hidden.device, **rows)
+
     def new_gradients(self, wanted: Sequence[bool], *, exact: bool = True) -> tuple[Tensor, ...]:
         """One buffer for each of `tensors`, empty if not wanted. Only that of `hidden` is zeroed."""
         buffers = [

@@ -12,6 +12,7 @@ from grpo_ops.ops.registration import opaque_op, pad_gradients, restore, save
 @opaque_op("gather_products", f"({HEAD}, Tensor ids) -> Tensor")
 def gather_products(*arguments: Any) -> Tensor:
     head, (ids,) = split_head(arguments)
+    head.require_same_rows(ids=ids)
     return gather.gather_products(head.hidden, head.head(), ids)
 
 

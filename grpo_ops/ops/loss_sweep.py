@@ -33,6 +33,7 @@ def loss_sweep(*arguments: Any) -> tuple[Tensor, ...]:
         raise ValueError("with_entropy is False; expected True, since config sets entropy_coef or top_entropy_quantile")
     plan, flat_mask = head.plan(flat_tokens, row_scale), None if mask is None else mask.flatten()
     needed = may_have_gradient(batch).flatten()
+    head.require_same_rows(tokens=flat_tokens, mask=flat_mask, rows_with_a_gradient=needed)
     index, front = select_rows(len(needed), tokens.device, plan.head.vocabulary_size, flat_tokens, flat_mask, needed)
 
     def objective_of(scores: Scores) -> Objective:

@@ -44,6 +44,7 @@ def sweep(*arguments: Any) -> tuple[Tensor, ...]:
     """With `with_jacobian`, also returns d logprobs / d hidden, for the rows in `needed` if that is given."""
     head, (tokens, mask, row_scale, needed, with_entropy, with_jacobian) = split_head(arguments)
     plan, hidden = head.plan(tokens, row_scale), head.hidden
+    head.require_same_rows(tokens=tokens, mask=mask, rows_with_a_gradient=needed)
     index, front = select_rows(len(hidden), hidden.device, plan.head.vocabulary_size, tokens, mask, needed)
     jacobian = hidden.new_zeros(hidden.shape if with_jacobian else 0, dtype=head.accumulator)
     stacked = forward.score(plan, index, with_entropy, jacobian if with_jacobian else None, front)
@@ -65,6 +66,7 @@ def sweep_backward(*arguments: Any) -> tuple[Tensor, ...]:
     head, (tokens, row_scale, scores, *parts, wanted) = split_head(arguments)
     upstream, buffers = Upstream(*parts), head.new_gradients(wanted, exact=False)
     index = upstream.nonzero().nonzero()[:, 0]
+    head.require_same_rows(rows_with_a_gradient=index)
     backward.recompute(
         head.plan(tokens, row_scale), index, Scores(*scores), upstream, head.as_gradients(buffers, wanted)
     )
