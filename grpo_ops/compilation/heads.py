@@ -12,7 +12,8 @@ from grpo_ops._torch_internals import native_linear, share_memory
 from grpo_ops._validation import FLOAT_DTYPES
 from grpo_ops.deferred.defer import defer_linear, defer_opaque
 from grpo_ops.deferred.roots import Policy
-from grpo_ops.deferred.tensor import DeferredLogits, is_plainly_deferred, recorded
+from grpo_ops.deferred.state import is_plainly_deferred, recorded
+from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.deferred.wrappers import is_dtensor, is_gathered, local_part
 from grpo_ops.ops.arguments import product_dtype
 from grpo_ops.ops.registration import without_autocast
@@ -139,6 +140,8 @@ class HeadCapture(TorchFunctionMode):
     def call_packed(self, module: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         """Runs a layer with packed weights. If it unpacks them for a plain product, that product is deferred."""
         if self.paused or hidden.shape[:-1] != self.leading_shape or hidden.numel() == 0:
+            return forward(hidden)
+        if self.distributed or any(is_gathered(parameter) for parameter in module.parameters()):
             return forward(hidden)
         row = _first_row(hidden)
         self.paused = True

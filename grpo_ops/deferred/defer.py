@@ -16,6 +16,7 @@ from grpo_ops.deferred.wrappers import Held, hold, is_dtensor
 from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.kernels.shard import Shard
 from grpo_ops.ops.arguments import product_dtype
+from grpo_ops.ops.registration import refuse_forward_mode
 from grpo_ops.passes import steps
 from grpo_ops.passes.graph import Role
 
@@ -68,6 +69,7 @@ def _defer_distributed(hidden: Tensor, weight: Tensor, bias: Tensor | None, opti
 def defer_linear(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, options: str, policy: Policy, shard: str = ""
 ) -> DeferredLogits:
+    refuse_forward_mode(hidden, weight, bias)  # pinning would drop the tangents
     dtype, hidden = product_dtype(hidden, weight), _pin(hidden)
     held = [_hold(tensor) for tensor in (weight, bias) if tensor is not None]
     width = decode(Shard, shard).vocabulary_size if shard else weight.shape[0]
@@ -112,7 +114,8 @@ def _check(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected [vocabulary, hidden size]")
     if hidden.ndim == 0 or hidden.shape[-1] != weight.shape[1]:
         raise ValueError(
-            f"hidden has shape {tuple(hidden.shape)}; expected [..., {weight.shape[1]}] for weight {tuple(weight.shape)}"
+            f"hidden has shape {tuple(hidden.shape)}; expected [..., {weight.shape[1]}] "
+            f"for weight {tuple(weight.shape)}"
         )
     if bias is not None:
         validation.require_tensor("bias", bias, validation.FLOAT_DTYPES)

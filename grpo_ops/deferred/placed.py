@@ -64,7 +64,7 @@ def _replicated(hidden: Tensor, weight: DTensor, split: list[int]) -> Tensor:
 
 
 def require_same_hidden(hidden: Tensor, shard: Shard) -> None:
-    """FSDP2's resting weights are also Shard(0). Only the rows, which there differ between ranks, tell the two apart."""
+    """FSDP2's resting weights are also Shard(0). Only its rows, which differ between ranks, give it away."""
     size = hidden.detach().nan_to_num(0, 0, 0).abs().sum(dtype=torch.float64)
     parts = torch.stack(shard.gather(torch.stack([size.new_full((), hidden.numel()), size])))
     if not torch.allclose(parts.amin(0), parts.amax(0), rtol=1e-6, atol=0):

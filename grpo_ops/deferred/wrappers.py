@@ -46,5 +46,7 @@ def hold(parameter: Tensor) -> Held:
 
 
 def is_gathered(parameter: Tensor) -> bool:
-    """Whether this is what FSDP2 gathered, and will free."""
-    return any(gathered is parameter for gathered, _, _ in internals.fsdp_gathered_parameters())
+    """Whether a wrapper has gathered this for the forward pass, so that its module's code cannot be run later."""
+    if hasattr(parameter, "ds_id") or internals.is_flat_parameter(internals.base_of(parameter)):
+        return True
+    return is_distributed() and any(parameter is found for found, _, _ in internals.fsdp_gathered_parameters())
