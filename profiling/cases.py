@@ -20,10 +20,10 @@ def _sweep(base: Workload) -> dict[str, Workload]:
 SUITES = {
     "cpu": {
         **_family("fp32", Workload(1024, 896, 151936)),
+        "fp32-no-grad": Workload(1024, 896, 32768, head="no-grad"),
         # Without AMX or AVX512-BF16 the peers' bf16 products are so slow that only a small shape ends in time.
-        **_family("bf16", Workload(256, 256, 8192, "bf16")),
-        **_sweep(Workload(0, 896, 4096)),
-        **{f"memory-{tokens}": Workload(tokens, 64, 151936) for tokens in (1024, 10240)},
+        **_family("bf16", Workload(256, 256, 2048, "bf16")),
+        **_sweep(Workload(0, 256, 4096)),
     },
     "gpu": {
         **_family("bf16", Workload(8192, 4096, 131072, "bf16")),

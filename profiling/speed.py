@@ -10,7 +10,8 @@ import importlib.metadata
 import json
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -143,6 +144,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--route", choices=ROUTES, default="auto")
     add("--without", nargs="+", default=[], choices=peers.PEERS, metavar="PEER")
     add("--tuned", type=Path, help="a file from `grpo-ops tune --json`, whose options join the case of its shape")
+    add("--settings-from", metavar="CASE", help="try only the settings that were fastest in this finished case")
     add("--rounds", type=positive_int, default=3, help="the least number of timed runs; quick cases get more")
     add("--resume", action="store_true", help="keep the stages that the results file already holds")
     add("--seconds", type=float, default=float("inf"), help="start no stage after this time")
@@ -165,6 +167,18 @@ def _contenders(arguments: argparse.Namespace, workload: Workload) -> dict[str, 
     return contenders | {name: peer for name, peer in peers.PEERS.items() if name not in arguments.without}
 
 
+def _keeping_fastest(contenders: dict[str, Contender], case: dict[str, Any]) -> dict[str, Contender]:
+    def only(setting: str, contender: Contender, inputs: Inputs) -> dict[str, Work]:
+        settings = contender.settings(inputs)
+        return {setting: settings[setting]} if setting in settings else settings
+
+    fastest = {name: entry["setting"] for name, entry in case["contenders"].items()}
+    return {
+        name: replace(contender, settings=partial(only, fastest.get(name), contender))
+        for name, contender in contenders.items()
+    }
+
+
 def main(argv: list[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     deadline, path, suite = time.monotonic() + arguments.seconds, arguments.output, SUITES[arguments.suite]
@@ -174,6 +188,8 @@ def main(argv: list[str] | None = None) -> None:
         if {**earlier, "cases": {}} != results:
             sys.exit(f"{path} is from other hardware, versions or route: remove it, or pass --output")
         results = earlier
+    if arguments.settings_from not in (None, *results["cases"]):
+        sys.exit(f"--settings-from is {arguments.settings_from!r}, which {path} does not hold")
     path.parent.mkdir(parents=True, exist_ok=True)
 
     for name in dict.fromkeys(name for pattern in arguments.cases for name in fnmatch.filter(suite, pattern)):
@@ -189,12 +205,15 @@ def main(argv: list[str] | None = None) -> None:
         torch.compiler.reset()  # or the later shapes would pass the limit on recompiling, and run eagerly
         inputs, contenders = workload.make_inputs(arguments.device), _contenders(arguments, workload)
         if case is None:
+            if arguments.settings_from:
+                contenders = _keeping_fastest(contenders, results["cases"][arguments.settings_from])
             case = results["cases"][name] = {"workload": asdict(workload), **choose_settings(inputs, contenders)}
             case["missing"] |= dict.fromkeys(arguments.without, "left out on request")
             _save(results, path)
         if time.monotonic() <= deadline:
             time_case(case, inputs, contenders, arguments.rounds)
             _save(results, path)
+    results["cases"] = {name: results["cases"][name] for name in suite if name in results["cases"]}
     _save(results, path)
     print(speed_report.write(results, path))
 

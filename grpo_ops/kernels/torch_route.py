@@ -80,4 +80,4 @@ def _exponents_(logits: Tensor, shift: Tensor) -> Tensor:
     # Subnormal powers slow CPU products many times over, and -inf would turn the moment into NaN. Both become an
     # exponent whose power is exactly 0.
     smallest = math.log2(torch.finfo(logits.dtype).tiny)
-    return torch.nn.functional.threshold_(exponents, smallest, 2 * smallest)
+    return torch.threshold_(exponents, smallest, 2 * smallest)
