@@ -123,5 +123,5 @@ class PlacedLogits(DTensor):
             return cls.of(result, first.device_mesh, first.placements)
         return result
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{self.whole!r} placed as {self.placements}"
