@@ -16,7 +16,7 @@ without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 def graph_is_kept() -> bool:
     """Whether the running backward pass has `retain_graph=True`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def process_group(name: str) -> "torch.distributed.ProcessGroup":
@@ -29,7 +29,7 @@ def version(tensor: Tensor) -> int:
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+    return torch._C._is_alias_of(first, second)
 
 
 def storageless_tensor(cls: type, like: Tensor, device: torch.device) -> Any:
@@ -88,11 +88,13 @@ def hides_code(function: Any) -> bool:
 @contextlib.contextmanager
 def tracing_context(examples: list[Any]) -> Iterator[None]:
     """Lets a backend compute with Dynamo's fake tensors without adding to the data-dependent sizes of its graph."""
+    from torch._dispatch.python import enable_python_dispatcher
+
     mode = next((example.fake_mode for example in examples if hasattr(example, "fake_mode")), None)
     with contextlib.ExitStack() as stack:
         if mode is not None:
             stack.enter_context(mode)
-            stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+            stack.enter_context(enable_python_dispatcher())
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         yield
 

@@ -1,4 +1,4 @@
-"""Memory and time of loss code that never mentions grpo_ops, with and without `compile(model)`.
+"""Peak memory of loss code that never mentions grpo_ops, with and without `compile(model)`.
 
 python -m profiling.unchanged_trainers
 """
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import grpo_ops
-from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_once
+from grpo_ops._measure import MIB, describe_hardware, peak_memory
 from grpo_ops.cli.support import default_device
 from profiling.spellings import SPELLINGS
 
@@ -27,15 +27,14 @@ class HeadOnly(nn.Module):
 
 
 def measure(spelling, model, hidden, tokens, mask):
-    """Seconds, peak bytes, and the result with its gradient, all from one forward and backward pass."""
-    outcome, seconds = [], []
+    """Peak bytes, and the result with its gradient, all from one forward and backward pass."""
+    outcome = []
 
     def step():
         values = spelling(model(hidden), tokens, mask)
         outcome.extend([values.detach(), torch.autograd.grad(values.sum(), hidden)[0]])
 
-    peak = peak_memory(lambda: seconds.append(time_once(step, hidden.device)), hidden.device)
-    return seconds[0], peak, outcome
+    return peak_memory(step, hidden.device), outcome
 
 
 def main(argv=None):
@@ -58,18 +57,16 @@ def main(argv=None):
         "One forward and backward pass each. Memory is the peak beyond the inputs. The error is the larger of the",
         "result's and the gradient's, relative to the uncompiled model's norm.",
         "",
-        "| Spelling | Plain MiB | Compiled MiB | Plain s | Compiled s | Error |",
-        "|---|--:|--:|--:|--:|--:|",
+        "| Spelling | Plain MiB | Compiled MiB | Error |",
+        "|---|--:|--:|--:|",
     ]
     for name, spelling in SPELLINGS.items():
         measure(spelling, models[1], hidden[:, :3], tokens[:, :2], mask[:, :2])  # loads code, and runs the pass
         plain, ours = (measure(spelling, model, hidden, tokens, mask) for model in models)
-        error = max(float((a - b).norm() / b.norm()) for a, b in zip(ours[2], plain[2], strict=True))
+        error = max(float((a - b).norm() / b.norm()) for a, b in zip(ours[1], plain[1], strict=True))
         if not error < 1e-4:
             raise SystemExit(f"{name} differs from the uncompiled model by {error}")
-        lines.append(
-            f"| {name} | {plain[1] / MIB:.0f} | {ours[1] / MIB:.0f} | {plain[0]:.2f} | {ours[0]:.2f} | {error:.0e} |"
-        )
+        lines.append(f"| {name} | {plain[0] / MIB:.0f} | {ours[0] / MIB:.0f} | {error:.0e} |")
         print(lines[-1], flush=True)
     arguments.output.write_text("\n".join(lines) + "\n")
 

@@ -68,7 +68,7 @@ class DeferredLogits(Wrapper):
 
     @classmethod
     @internals.without_dynamo
-    def __torch_dispatch__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only by calls from C++. Autograd has seen them already, and will send its gradient to the link."""
         if function in _ALIASES and (len(args) == 1 or tuple(args[1]) == args[0].shape):
             return wrap(cls, replace(args[0]._logits, cut=True), args[:1])

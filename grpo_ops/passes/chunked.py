@@ -26,7 +26,7 @@ class RowFunction:
 
     def chunks(self, hidden: Tensor) -> list[slice]:
         options = decode(KernelOptions, self.options)
-        budget = options.workspace_bytes or (2**27 if hidden.is_cpu else 2**30)
+        budget = options.workspace_bytes or (2**26 if hidden.is_cpu else 2**30)
         rows = min(options.row_tile or 1024, max(1, budget // max(1, self.row_bytes)))
         return even_slices(len(hidden), rows) or [slice(0)]
 
@@ -42,7 +42,7 @@ def run_in_chunks(function: RowFunction, mask: Tensor | None, *inputs: Any) -> A
     if mask is not None:
         index = check_mask(mask).reshape(count).nonzero()[:, 0]
         rows = [tensor[index] for tensor in rows]
-    containers: list[type] = []
+    containers: list[Any] = []  # learns the type of the result
     results = _Chunked.apply(function, containers, *rows, *inputs[function.row_inputs :])
     if mask is not None:
         results = [part.new_zeros((count, *part.shape[1:])).index_copy(0, index, part) for part in results]

@@ -87,7 +87,7 @@ class _Flattener:
         return self._seen[key]
 
 
-def identity(value: Any) -> Hashable:
+def identity(value: Any) -> Any:
     """Equal for arguments that are interchangeable."""
     if isinstance(value, (tuple, list)):
         return isinstance(value, tuple), tuple(identity(item) for item in value)
@@ -124,7 +124,7 @@ def to_graph(structure: Structure, constants: Sequence[Any] | None = None) -> fx
                 values[arg] = graph.placeholder(names[position] if position < len(names) else "operand")
                 values[arg].meta["input"] = arg.number
     for number, (step, args) in enumerate(structure):
-        resolved = tuple(values[arg] if isinstance(arg, (Input, Result)) else arg for arg in args)
+        resolved: Any = tuple(values[arg] if isinstance(arg, (Input, Result)) else arg for arg in args)
         node = values[Result(number)] = graph.create_node("call_function", step.function, resolved, name=step.name)
         node.meta["step"] = step
     graph.output(node)

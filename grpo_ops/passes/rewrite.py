@@ -87,7 +87,8 @@ def _chunk(graph: fx.Graph, consumer: Term, mask: fx.Node | None) -> fx.Node:
     shared = list(dict.fromkeys(operand for operand in operands if isinstance(operand, fx.Node)))
     body = fx.Graph()
     placeholders: dict[Any, Any] = {}
-    for number, leaf in enumerate([*rows, *shared]):
+    leaves: list[RowInput | fx.Node] = [*rows, *shared]
+    for number, leaf in enumerate(leaves):
         placeholders[leaf] = body.placeholder(leaf.node.name if isinstance(leaf, RowInput) else leaf.name)
         placeholders[leaf].meta["input"] = number
     body.output(write(body, consumer, placeholders))

@@ -37,7 +37,7 @@ def _role(operand: Any) -> Role:
     if isinstance(operand, Logits):
         return Role.LOGITS
     if isinstance(operand, (int, float, torch.SymFloat)) and not isinstance(operand, bool):
-        return Role.FACTOR if 0 < abs(operand) < math.inf else Role.SHARED  # type: ignore[arg-type]
+        return Role.FACTOR if 0 < abs(operand) < math.inf else Role.SHARED  # type: ignore[operator]
     if not isinstance(operand, Tensor):
         require_plain(operand)
         return Role.SHARED
