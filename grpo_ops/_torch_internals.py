@@ -29,11 +29,11 @@ def version(tensor: Tensor) -> int:
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def storageless_tensor(cls: type, like: Tensor, device: torch.device) -> Any:
-    return Tensor._make_wrapper_subclass(  # type: ignore[type-var]
+    return Tensor._make_wrapper_subclass(
         cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=device
     )
 
