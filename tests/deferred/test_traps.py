@@ -316,6 +316,11 @@ def test_other_uses_give_the_true_result(use):
     same_as_dense(use)
 
 
+def test_a_learned_temperature_builds_no_logits(strict):
+    learned_temperature(strict(TOKENS)).sum().backward()
+    assert strict.lm_head.weight.grad.any()
+
+
 def test_the_gradient_of_fused_logits_is_refused_not_none():
     logits = defer_logits(*head())
     with pytest.raises(RuntimeError, match="retain_grad"):

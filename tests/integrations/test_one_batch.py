@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 import trl
 
 import grpo_ops
@@ -85,6 +86,8 @@ def test_sampler_logprobs_candidates_and_tool_tokens(checkpoint, tmp_path, setti
     ("model_type", "overrides"), [("granitemoehybrid", {"num_local_experts": 0}), ("glm4_moe", {})]
 )
 def test_auxiliary_loss_of_models_that_compute_none(checkpoint, tmp_path, model_type, overrides):
+    if not hasattr(transformers.CONFIG_MAPPING[model_type](), "output_router_logits"):
+        pytest.skip("TRL refuses an auxiliary loss for this model in this version of transformers")
     inputs = prepared(text_rows(prompts=(4, 4, 4)))
     assert_same_step(checkpoint(model_type, **overrides), tmp_path, inputs, router_aux_loss_coef=0.5)
 

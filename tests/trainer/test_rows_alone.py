@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import grpo_ops
+from tests import tiny_models
 from tests.tiny_models import VLMS, build
 from tests.trainer.alone import (
     assert_as_if_alone,
@@ -45,6 +46,8 @@ def with_lora(model, **settings):
 
 @pytest.mark.parametrize("model_type", [*KINDS, *(f"vlm:{name}" for name in VLMS)])
 def test_architectures(model_type):
+    if model_type not in tiny_models.model_types():
+        pytest.skip("this version of transformers does not have it")
     model, inputs = build_with_short_window(model_type)
     assert_as_if_alone(model, rows_for(inputs))
 
