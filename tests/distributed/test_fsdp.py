@@ -211,6 +211,7 @@ class _PackedHead(torch.nn.Module):
         return _PackedProduct.apply(hidden, self.packed)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="FSDP2 cannot shard an integer parameter")
 @on_ranks(2)
 def test_a_packed_head_that_is_resharded_builds_its_logits_and_says_so():
     model = build()
