@@ -1,16 +1,17 @@
 #!/usr/bin/env bash
 # Installs the last commit into fresh environments outside the checkout, and runs the commands there.
+# Arguments choose the sources: wheel, git, or by default both.
 set -euo pipefail
 checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-for source in wheel git; do
+for source in ${@:-wheel git}; do
     echo "== $source"
     "${PYTHON:-python3}" -m venv "$source"
     pip="$source/bin/python -m pip --quiet"
-    location="git+file://$checkout"
+    location="git+file://localhost$checkout"  # older pips want a host
     if [ "$source" = wheel ]; then
         $pip wheel --no-deps --wheel-dir dist "$location"
         location="file://$(ls "$work"/dist/*.whl)"
