@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from grpo_ops._measure import MIB, Timing, time_interleaved
 from tests.routes import DEVICE
