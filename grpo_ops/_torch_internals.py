@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
-
-__all__ = ["tree_leaves", "tree_map"]
 
 without_dynamo = torch._disable_dynamo  # torch.compiler.disable would import Dynamo, and Triton with it
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass

@@ -15,7 +15,7 @@ from grpo_ops.deferred.roots import Policy
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.deferred.wrappers import is_dtensor, is_gathered, local_part
-from grpo_ops.ops.arguments import product_dtype
+from grpo_ops.ops.arguments import autocast_dtype, product_dtype
 from grpo_ops.ops.registration import without_autocast
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -53,9 +53,7 @@ class _Replay:
 
     @classmethod
     def of(cls, function: Callable[..., Tensor], hidden: Tensor) -> "_Replay":
-        device = hidden.device.type
-        enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        return cls(function, torch.get_autocast_dtype(device) if enabled else None)
+        return cls(function, autocast_dtype(hidden.device))
 
     def __call__(self, hidden: Tensor, *parameters: Tensor) -> Tensor:
         dtype, device = self.autocast_dtype, hidden.device

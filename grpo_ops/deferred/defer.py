@@ -69,7 +69,6 @@ def _defer_distributed(hidden: Tensor, weight: Tensor, bias: Tensor | None, opti
 def defer_linear(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, options: str, policy: Policy, shard: str = ""
 ) -> DeferredLogits:
-    refuse_forward_mode(hidden, weight, bias)  # pinning would drop the tangents
     dtype, hidden = product_dtype(hidden, weight), _pin(hidden)
     held = [_hold(tensor) for tensor in (weight, bias) if tensor is not None]
     width = decode(Shard, shard).vocabulary_size if shard else weight.shape[0]
@@ -95,6 +94,7 @@ def _hold(parameter: Tensor) -> Held:
 
 def _pin(tensor: Tensor) -> Tensor:
     """The tensor as it is now, whatever later happens to its `.data` or `requires_grad`."""
+    refuse_forward_mode(tensor)  # detaching would drop its tangent
     return torch.ops.aten.alias(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor.detach()
 
 

@@ -13,7 +13,7 @@ from grpo_ops import _torch_internals as internals
 from grpo_ops._settings import encode
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.kernels.shard import Shard
-from grpo_ops.passes.graph import map_nested
+from grpo_ops.passes.graph import map_nested, nested_leaves
 
 
 class LocalHead(NamedTuple):
@@ -116,7 +116,7 @@ class PlacedLogits(DTensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        first = next(leaf for leaf in internals.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        first = next(leaf for leaf in nested_leaves((args, kwargs)) if isinstance(leaf, cls))
         args, kwargs = map_nested((args, kwargs or {}), lambda leaf: leaf.whole if isinstance(leaf, cls) else leaf)
         result = function(*args, **kwargs)
         if isinstance(result, DeferredLogits) and result.shape == first.whole.shape:

@@ -12,6 +12,7 @@ from torch import Tensor
 from grpo_ops.deferred.links import anchor
 from grpo_ops.deferred.roots import Root
 from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.ops.arguments import autocast_dtype
 from grpo_ops.ops.registration import without_autocast
 from grpo_ops.passes import steps
 from grpo_ops.passes.builder import Builder, Logits, Unsupported
@@ -86,7 +87,7 @@ class Recorder(Builder):
 
 def autocast_widens(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device) -> bool:
     """Whether autocast runs this call in fp32. Meta tensors cannot tell, so it is tried on one element."""
-    if not torch.amp.is_autocast_available(device.type) or not torch.is_autocast_enabled(device.type):
+    if autocast_dtype(device) is None:
         return False
 
     def dtype_of_trial() -> Any:

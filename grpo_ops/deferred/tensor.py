@@ -23,7 +23,6 @@ from grpo_ops.deferred.state import (
     relink,
     wrap,
 )
-from grpo_ops.ops.registration import refuse_forward_mode
 from grpo_ops.passes.builder import Logits, Unsupported
 from grpo_ops.passes.graph import Role, map_nested
 from grpo_ops.passes.rules import apply_rule, has_rule
@@ -97,7 +96,6 @@ class DeferredLogits(Wrapper):
 def from_root(
     root: Root, function: Callable[..., Any], roles: Sequence[Role], args: Sequence[Any], like: Tensor
 ) -> Any:
-    refuse_forward_mode(root.hidden, *root.parameters)
     logits = Recorder((root,), [], root.hidden.device).root(function, roles, args, like)
     logits.storage.state = Shared((root,))
     return wrap(DeferredLogits, logits, [])

@@ -103,12 +103,16 @@ def split_head(arguments: Sequence[Any]) -> tuple[HeadArgs, Sequence[Any]]:
     return HeadArgs(*arguments[:count]), arguments[count:]
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None where autocast is off, or does not exist."""
+    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
+
+
 def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     """The dtype in which `linear(hidden, weight)` runs here and now."""
-    dtype, device = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
-    if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return dtype
+    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    return dtype if dtype == torch.float64 else autocast_dtype(hidden.device) or dtype
 
 
 def require_storage(name: str, tensor: Tensor | None) -> None:
