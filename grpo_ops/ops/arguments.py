@@ -49,6 +49,10 @@ class HeadArgs(NamedTuple):
     def accumulator(self) -> torch.dtype:
         return accumulator_dtype(self.product_dtype)
 
+    @property
+    def vocabulary_size(self) -> int:
+        return decode(Shard, self.shard).vocabulary_size if self.shard else self.weight.shape[0]
+
     def head(self) -> Head:
         for name, tensor in zip(self._fields, self.tensors, strict=False):
             require_storage(name, tensor)
@@ -58,6 +62,7 @@ class HeadArgs(NamedTuple):
         return Head(weights, bias, self.scale, self.softcap, self.product_dtype, shard)
 
     def plan(self, tokens: Tensor | None, row_scale: Tensor | None) -> Plan:
+        """Check the rows first: a route's first use compiles and tests its kernels."""
         head, options = self.head(), decode(KernelOptions, self.options)
         return Plan(Problem(self.hidden, head, tokens, row_scale), choose_route(head, options.route), options)
 

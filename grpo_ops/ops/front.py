@@ -14,7 +14,6 @@ from torch import Tensor
 from grpo_ops._settings import decode
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.options import KernelOptions
-from grpo_ops.kernels.shard import Shard
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.losses.objective import is_row_local
 from grpo_ops.ops.arguments import BATCH, HEAD, BatchArgs, HeadArgs, split_head
@@ -76,7 +75,7 @@ def linear_statistics(*arguments: Any) -> tuple[Tensor, ...]:
 def linear_gather(*arguments: Any) -> Tensor:
     """The logits at `[..., K]` ids."""
     head, (ids, row_scale) = split_head(arguments)
-    logits = _logits_at(_flatten(head), check_ids(ids, None, _vocabulary_size(head), "index").long())
+    logits = _logits_at(_flatten(head), check_ids(ids, None, head.vocabulary_size, "index").long())
     return logits if row_scale is None else logits * row_scale[..., None]
 
 
@@ -110,7 +109,7 @@ def loss_of_scores(scores: tuple[Tensor, Tensor], mask: Tensor | None, with_entr
 
 def _score(head: HeadArgs, *targets: Any, needed: Tensor | None, with_jacobian: bool) -> tuple[Tensor, Tensor]:
     tokens, mask, row_scale, support, with_entropy = targets
-    ids = None if support is None else _candidates(tokens, mask, support, _vocabulary_size(head))
+    ids = None if support is None else _candidates(tokens, mask, support, head.vocabulary_size)
     if ids is None or with_entropy:
         with_jacobian = with_jacobian and ids is None and _only_hidden_trains(head)
         logprobs, entropy, *_ = sweep(*head, *_flat(tokens, mask, row_scale), needed, with_entropy, with_jacobian)
@@ -137,10 +136,6 @@ def _wanted(head: HeadArgs) -> list[bool]:
 
 def _only_hidden_trains(head: HeadArgs) -> bool:
     return _wanted(head) == [True, False, False, False]
-
-
-def _vocabulary_size(head: HeadArgs) -> int:
-    return decode(Shard, head.shard).vocabulary_size if head.shard else head.weight.shape[0]
 
 
 def _logits_at(head: HeadArgs, ids: Tensor) -> Tensor:

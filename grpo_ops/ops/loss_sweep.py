@@ -31,10 +31,11 @@ def loss_sweep(*arguments: Any) -> tuple[Tensor, ...]:
         raise ValueError("config makes a token's gradient depend on other tokens; expected a row-local objective")
     if needs_entropy(batch.config) and not with_entropy:
         raise ValueError("with_entropy is False; expected True, since config sets entropy_coef or top_entropy_quantile")
-    plan, flat_mask = head.plan(flat_tokens, row_scale), None if mask is None else mask.flatten()
+    flat_mask = None if mask is None else mask.flatten()
     needed = may_have_gradient(batch).flatten()
     head.require_same_rows(tokens=flat_tokens, mask=flat_mask, rows_with_a_gradient=needed)
-    index, front = select_rows(len(needed), tokens.device, plan.head.vocabulary_size, flat_tokens, flat_mask, needed)
+    index, front = select_rows(len(needed), tokens.device, head.vocabulary_size, flat_tokens, flat_mask, needed)
+    plan = head.plan(flat_tokens, row_scale)
 
     def objective_of(scores: Scores) -> Objective:
         return evaluate(batch, scores.logprobs.view(tokens.shape), scores.entropy.view(tokens.shape))

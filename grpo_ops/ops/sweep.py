@@ -43,11 +43,13 @@ def upstream_gradients(
 def sweep(*arguments: Any) -> tuple[Tensor, ...]:
     """With `with_jacobian`, also returns d logprobs / d hidden, for the rows in `needed` if that is given."""
     head, (tokens, mask, row_scale, needed, with_entropy, with_jacobian) = split_head(arguments)
-    plan, hidden = head.plan(tokens, row_scale), head.hidden
+    hidden = head.hidden
     head.require_same_rows(tokens=tokens, mask=mask, rows_with_a_gradient=needed)
-    index, front = select_rows(len(hidden), hidden.device, plan.head.vocabulary_size, tokens, mask, needed)
+    index, front = select_rows(len(hidden), hidden.device, head.vocabulary_size, tokens, mask, needed)
     jacobian = hidden.new_zeros(hidden.shape if with_jacobian else 0, dtype=head.accumulator)
-    stacked = forward.score(plan, index, with_entropy, jacobian if with_jacobian else None, front)
+    stacked = forward.score(
+        head.plan(tokens, row_scale), index, with_entropy, jacobian if with_jacobian else None, front
+    )
     return *unstack_scores(stacked, with_entropy), jacobian
 
 
