@@ -162,6 +162,30 @@ def hides_code(function: Any) -> bool:
 
 
 @_serves("the torch.compile backend")
+def is_checkpoint(function: Any) -> bool:
+    return function is torch.ops.higher_order.tag_activation_checkpoint
+
+
+@_serves("the torch.compile backend")
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments] if isinstance(op, torch._ops.OpOverload) else []
+
+
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_serves("keeping defer_logits deferred inside torch.compile", otherwise=None)
+def wrap_current_backend(wrap: Callable[[Any, bool], Any], *, unless: type) -> None:
+    """For the one graph that Dynamo is building. `wrap` takes its backend, and whether it is being exported."""
+    graph = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    if not isinstance(graph.compiler_fn, unless):
+        graph.compiler_fn = wrap(graph.compiler_fn, graph.export)
+
+
+@_serves("the torch.compile backend")
 def dynamo_s_fake_mode(examples: list[Any]) -> contextlib.AbstractContextManager[Any]:
     """Lets a backend compute with Dynamo's fake tensors without adding to the data-dependent sizes of its graph."""
     from torch._dispatch.python import enable_python_dispatcher

@@ -10,7 +10,6 @@ from grpo_ops import _validation as validation
 from grpo_ops._modes import refuse_forward_mode
 from grpo_ops._stored import stored_as
 from grpo_ops.api.logprobs import prepare_mask, prepare_targets
-from grpo_ops.deferred.traced import consume
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.config import LossConfig, corrects_sequences, needs_entropy
@@ -93,7 +92,7 @@ def grpo_loss(
         rows = (targets.mask, targets.row_scale, targets.support)
         mask, row_scale, support = (None if tensor is None else tensor[None] for tensor in rows)
         logits, targets = logits[None], Targets(targets.tokens[None], mask, row_scale, support, with_entropy)
-    out = consume(public.grpo_loss, logits, targets, batch)
+    out = public.grpo_loss(logits, targets, batch)
     entropy = _like(out.entropy, tokens) if return_entropy else None
     return _output(out.loss, _like(out.logprobs, tokens), entropy, metric_names(batch, with_entropy), out.metrics)
 

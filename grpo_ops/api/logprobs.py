@@ -1,6 +1,6 @@
 """`selective_log_softmax`, and the preparation of its arguments, which `grpo_loss` shares."""
 
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from torch import Tensor
 from grpo_ops import _validation as validation
 from grpo_ops._modes import refuse_forward_mode
 from grpo_ops._stored import stored_as
-from grpo_ops.deferred.traced import TracedLogits, consume
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.ops import checks, public
 from grpo_ops.ops.groups import Targets
@@ -59,20 +58,19 @@ def selective_log_softmax(
         return_entropy: Also return the entropy over the whole vocabulary. Both results are differentiable.
     """
     logits, targets = prepare_targets(logits, tokens, mask, temperature, support, bool(return_entropy))
-    logprobs, entropy = consume(public.selective_log_softmax, logits, targets)
+    logprobs, entropy = public.selective_log_softmax(logits, targets)
     return (logprobs, entropy) if return_entropy else logprobs
 
 
 def prepare_targets(
-    logits: Any,
+    logits: Tensor,
     tokens: Tensor,
     mask: Tensor | None,
     temperature: float | Tensor,
     support: Tensor | None,
     with_entropy: bool,
-) -> tuple[Any, Targets]:
-    if not isinstance(logits, TracedLogits):
-        validation.require_tensor("logits", logits, validation.FLOAT_DTYPES)
+) -> tuple[Tensor, Targets]:
+    validation.require_tensor("logits", logits, validation.FLOAT_DTYPES)
     validation.require_ids("tokens", tokens)
     validation.require_aligned(logits.shape, tokens)
     device, dtype = logits.device, accumulator_dtype(logits.dtype)

@@ -1,7 +1,6 @@
 """`defer_logits`, for trainers that hold hidden states."""
 
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from grpo_ops._torch_internals import without_dynamo
 from grpo_ops.deferred.reporting import Reporter
 from grpo_ops.deferred.staleness import Root
 from grpo_ops.deferred.tensor import DeferredLogits, from_root
-from grpo_ops.deferred.traced import TracedLogits, apply_tail
+from grpo_ops.deferred.traced import rewrite_this_graph
 from grpo_ops.distributed.deepspeed import refuse_partitioned
 from grpo_ops.distributed.shard import Shard
 from grpo_ops.distributed.wrappers import Held, hold, is_dtensor
@@ -42,17 +41,18 @@ def defer_logits(
     if softcap is not None:
         validation.require_number("softcap", softcap, positive=True)
     check_options(options)
-    dtype = gemm_dtype(hidden, weight)
     if any(hasattr(tensor, "placements") for tensor in (hidden, weight, bias)):
         logits = _defer_distributed(hidden, weight, bias, encode(options))
     elif torch.compiler.is_dynamo_compiling():
-        if not torch.is_grad_enabled():  # they may be scored after the block has ended
-            hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
-        return cast(Tensor, TracedLogits(hidden.to(weight.device), weight, bias, scale, softcap, dtype, dtype, options))
+        rewrite_this_graph(_defer_step)
+        logits = steps.linear(hidden.to(weight.device), weight, bias, gemm_dtype(hidden, weight), "", encode(options))
     else:
         logits = defer_linear(hidden.to(weight.device), weight, bias, encode(options), Reporter())
-    result = apply_tail(logits, float(scale), None if softcap is None else float(softcap))
-    return result if result.device == hidden.device else result.to(hidden.device)
+    if scale != 1:
+        logits = logits * float(scale)
+    if softcap is not None:
+        logits = torch.tanh(logits / float(softcap)) * float(softcap)
+    return logits if logits.device == hidden.device else logits.to(hidden.device)
 
 
 @without_dynamo
@@ -68,7 +68,19 @@ def _defer_distributed(hidden: Tensor, weight: Tensor, bias: Tensor | None, opti
 def defer_linear(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, options: str, reporter: Reporter, shard: str = ""
 ) -> DeferredLogits:
-    dtype, hidden = gemm_dtype(hidden, weight), _pin(hidden)
+    return _defer_step(hidden, weight, bias, gemm_dtype(hidden, weight), shard, options, reporter)
+
+
+def _defer_step(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    shard: str,
+    options: str,
+    reporter: Reporter | None = None,
+) -> DeferredLogits:
+    hidden, reporter = _pin(hidden), reporter or Reporter()
     held = [_hold(tensor) for tensor in (weight, bias) if tensor is not None]
     width = decode(Shard, shard).vocabulary_size if shard else weight.shape[0]
     args = hidden, held[0].values, None if bias is None else held[1].values, dtype, shard, options

@@ -1,108 +1,78 @@
-"""What `defer_logits` returns while `torch.compile` traces it. Dynamo cannot follow a `DeferredLogits`."""
+"""`defer_logits` inside `torch.compile`, under any backend.
 
-from dataclasses import dataclass, replace
-from typing import Any, cast
+Dynamo sees an ordinary GEMM, so every operation on its result means what it always does. The pass then runs on that
+graph before the user's backend, and logits that leave the graph are made afresh as `DeferredLogits`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from grpo_ops._settings import encode
-from grpo_ops.kernels.options import KernelOptions
-from grpo_ops.ops.groups import HeadArgs
-from grpo_ops.ops.schema import Op, P, R
+from grpo_ops import _torch_internals as internals
+from grpo_ops._modes import without_autocast
+from grpo_ops._nested import map_nested
 from grpo_ops.passes import steps
-from grpo_ops.passes.declarations import DECLARED
+from grpo_ops.passes.graph import Expression, substitute
+from grpo_ops.passes.recorder import Logits
+from grpo_ops.passes.walk import Walk
 
-_DEFAULTS = KernelOptions()
-
-
-@dataclass(frozen=True)
-class TracedLogits:
-    """Takes its head to the library's functions through slices, `float()` and division by a number.
-
-    Any other use puts the dense GEMM into the graph, where the `grpo_ops` backend can still fuse it.
-    """
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    scale: float
-    softcap: float | None
-    gemm_dtype: torch.dtype
-    dtype: torch.dtype
-    options: KernelOptions | None
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size((*self.hidden.shape[:-1], self.weight.shape[0]))
-
-    @property
-    def device(self) -> torch.device:
-        return self.hidden.device
-
-    def head(self) -> HeadArgs:
-        options = self.options or _DEFAULTS
-        return HeadArgs(
-            self.hidden, self.weight, self.bias, None, self.scale, self.softcap, self.gemm_dtype, None, options
-        )
-
-    def dense(self) -> Tensor:
-        dtype = self.gemm_dtype
-        bias = None if self.bias is None else self.bias.to(dtype)
-        with torch.fx.traceback.annotate({steps.OPTIONS_NOTE: encode(self.options)} if self.options else {}):
-            logits = torch.nn.functional.linear(self.hidden.to(dtype), self.weight.to(dtype), bias)
-        return apply_tail(logits, self.scale, self.softcap).to(self.dtype)
-
-    def __getitem__(self, index: Any) -> Any:
-        parts = index if isinstance(index, tuple) else (index,)
-        if len(parts) == self.hidden.ndim and isinstance(parts[-1], slice) and parts[-1] == slice(None):
-            parts = parts[:-1]
-        plain = all(part is None or isinstance(part, (int, slice)) for part in parts)
-        if plain and len([part for part in parts if part is not None]) < self.hidden.ndim:
-            return replace(self, hidden=self.hidden[parts])
-        return self.dense()[index]
-
-    def __truediv__(self, divisor: Any) -> Any:
-        if not isinstance(divisor, (int, float)) or divisor <= 0:
-            return self.dense() / divisor
-        softcap = None if self.softcap is None else self.softcap / divisor
-        return replace(self, scale=self.scale / divisor, softcap=softcap)
-
-    def __mul__(self, other: Any) -> Any:
-        return self.dense() * other
-
-    def __add__(self, other: Any) -> Any:
-        return self.dense() + other
-
-    def __sub__(self, other: Any) -> Any:
-        return self.dense() - other
-
-    __rmul__, __radd__ = __mul__, __add__
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "float":
-            return lambda: replace(self, dtype=torch.float32)
-        if name.endswith("_"):
-            raise AttributeError(
-                f"Inside torch.compile, the result of defer_logits has no {name}: write it out of place"
-            )
-        return getattr(self.dense(), name)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = {name: value.dense() if isinstance(value, cls) else value for name, value in (kwargs or {}).items()}
-        return function(*[value.dense() if isinstance(value, cls) else value for value in args], **kwargs)
+Defer = Callable[..., Tensor]  # takes the arguments of `steps.linear`
 
 
-def consume(op: Op[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-    """Calls a declared op. Its logits, which come first and by position, may be deferred in either way, or ordinary."""
-    declaration, dense = DECLARED[op.overload], cast(Any, op)
-    if declaration.fused is not None and all(isinstance(arg, TracedLogits) for arg in args[: declaration.heads]):
-        return declaration.fused(*[arg.head() if isinstance(arg, TracedLogits) else arg for arg in args], **kwargs)
-    return dense(*[arg.dense() if isinstance(arg, TracedLogits) else arg for arg in args], **kwargs)
+@internals.run_while_tracing
+def rewrite_this_graph(defer: Defer) -> None:
+    """After this, a call of `steps.linear` is one node of the graph that Dynamo is building, and marks a head."""
+    torch.compiler.allow_in_graph(steps.linear)
+    internals.wrap_current_backend(functools.partial(_Rewriting, defer=defer), unless=_Rewriting)
 
 
-def apply_tail(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
-    if scale != 1:
-        logits = logits * scale
-    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+@dataclass
+class _Rewriting:
+    backend: Callable[..., Any]
+    exports: bool  # then the graph must return what the function does
+    defer: Defer
+
+    def __call__(self, graph_module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        walk = Walk(graph_module, steps.linear, keeps_outputs=self.exports)
+        walk.run()
+        compiled, returned, operands = self.backend(graph_module, example_inputs), walk.returned, walk.operands
+        if not returned:
+            return compiled
+
+        def run(*inputs: Any) -> Sequence[Any]:
+            outputs = list(compiled(*inputs))
+            kept = len(outputs) - len(operands)
+            remake = _Remake(self.defer, dict(zip(operands, outputs[kept:], strict=True)))
+            del outputs[kept:]
+            for position, logits in returned.items():
+                outputs.insert(position, remake.tensor(logits))
+            return outputs
+
+        return run
+
+
+class _Remake:
+    """Does to deferred logits what the graph would have done to ordinary ones."""
+
+    def __init__(self, defer: Defer, operands: dict[fx.Node, Any]) -> None:
+        self._defer, self._operands = defer, operands
+        self._made: dict[tuple[Any, bool], Tensor] = {}
+
+    def tensor(self, logits: Logits) -> Tensor:
+        with without_autocast(logits.device), torch.set_grad_enabled(logits.storage.requires_grad):
+            tensor = self._run(logits.storage.expression)
+            for step, args in logits.views:
+                tensor = step.function(tensor, *substitute(args, self._operands))
+        return tensor.detach() if logits.cut else tensor
+
+    def _run(self, value: Any) -> Any:
+        if not isinstance(value, Expression):
+            return substitute(value, self._operands)
+        if (key := (value, torch.is_grad_enabled())) not in self._made:
+            function = self._defer if value.step.function is steps.linear else value.step.function
+            self._made[key] = function(*map_nested(value.args, self._run))
+        return self._made[key]

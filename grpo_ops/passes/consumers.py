@@ -65,7 +65,7 @@ def declare(
     if unknown := set(rows) - set(names):
         raise ValueError(f"rows holds {sorted(unknown)}; expected some of {op.name}'s arguments, {names}")
     chunked, last = (None if form is None else Signature(form) for form in (on_chunks, finish))
-    DECLARED[op.overload] = Declaration(rewrite, names, {*names[:heads], *rows}, fused, heads, chunked, last)
+    DECLARED[op.overload] = Declaration(rewrite, names, {*names[:heads], *rows}, fused, chunked, last)
 
 
 def as_float64(results: Any) -> Any:

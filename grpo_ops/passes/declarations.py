@@ -16,7 +16,6 @@ class Declaration:
     names: tuple[str, ...]  # of the function's arguments, where it is one of ours
     rows: Collection[str] = ()  # a consumer's arguments that have an entry for each row of the logits
     fused: Op[..., Any] | None = None  # for an op on logits: the same on heads
-    heads: int = 1  # how many logits it starts with
     on_chunks: Signature | None = None  # what runs on each chunk if the tail does not fold; by default, the function
     finish: Signature | None = None  # what then runs on all chunks' results
 

@@ -72,6 +72,10 @@ class DynamoRecorder(Recorder):
         result = program.run(inputs, lambda node, args, _: self._reuse(node.target, args))
         return self.example_of(result if expression.step.function is hollow_like else self._add(fresh, (result,)))
 
+    def materialise(self, logits: Logits) -> fx.Node:
+        structure, inputs = flatten(self._operand(logits))
+        return program_for(structure).run(inputs, lambda node, args, _: self._add(node.target, args))
+
     def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any) -> None:
         """The view becomes a tensor of its own. Its former relatives are left to the original nodes."""
         role = Role.FACTOR if not isinstance(factor, Tensor) else Role.ROW_FACTOR if factor.ndim else Role.SCALAR
@@ -103,6 +107,21 @@ class DynamoRecorder(Recorder):
             node.meta["example_value"] = example
             self.added.append(node)
         return node
+
+
+def with_nodes(logits: Logits, replacement: Callable[[fx.Node], fx.Node], copies: dict[Any, Any]) -> Logits:
+    """`logits`, made from other nodes. What calls with the same `copies` share, their results share."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Expression) and value not in copies:
+            copies[value] = replace(value, args=map_nested(value.args, visit))
+        elif isinstance(value, Storage) and value not in copies:
+            copies[value] = replace(value, expression=visit(value.expression))
+        if isinstance(value, (Expression, Storage)):
+            return copies[value]
+        return replacement(value) if isinstance(value, fx.Node) else value
+
+    return replace(logits, storage=visit(logits.storage), views=map_nested(logits.views, visit))
 
 
 def _part(results: tuple[Any, ...], number: int) -> Any:

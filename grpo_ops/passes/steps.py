@@ -12,8 +12,6 @@ from torch import Tensor
 
 from grpo_ops.distributed import collectives
 
-OPTIONS_NOTE = "grpo_ops_options"  # the key under which a `linear` in Dynamo's graph carries its own options
-
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, shard: str, options: str) -> Tensor:
     operands = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)

@@ -69,8 +69,7 @@ def main():
         torch.compile(lambda: step(make, tail, guide["ratio"]), backend=keep, fullgraph=True)()
         return lambda: graphs[0](*graphs[1])[0]
 
-    halved = lambda z: z / 2  # noqa: E731
-    check(traced(grpo_ops.defer_logits, halved, lambda _: None), halved, "sweep")
+    check(traced(grpo_ops.defer_logits, TAILS["folded"][0], lambda _: None), *TAILS["folded"])
     torch.compiler.reset()
     check(traced(dense_logits, TAILS["folded"][0], fuse_heads), *TAILS["folded"])
     check_mistakes()

@@ -1,0 +1,130 @@
+"""Inside `torch.compile`, `defer_logits` gives a tensor like any other, and its consumers still build no logits."""
+
+import warnings
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, linear
+from torch.utils.checkpoint import checkpoint
+
+from grpo_ops import DeferredLogits, KernelOptions, defer_logits, selective_log_softmax
+from tests.deferred.test_traps import TOKENS, head, scored
+from tests.observe import cpu_work
+
+pytestmark = pytest.mark.slow
+SMALL = KernelOptions(column_tile=16)
+LOGITS_BYTES = 14 * 101 * 8
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def outcome(step):
+    tensors = head()
+    result = step(*tensors)
+    if result.requires_grad:
+        (result * torch.linspace(-1, 2, result.numel()).view(result.shape)).sum().backward()
+    return [result.detach() + 0, *(tensor.grad for tensor in tensors)]
+
+
+def compiled(use, backend="aot_eager", fullgraph=True):
+    return torch.compile(lambda *head: use(defer_logits(*head, options=SMALL)), backend=backend, fullgraph=fullgraph)
+
+
+def write_through_a_view(z):
+    view = z[:, :3]
+    view /= 0.5
+    return scored(z)
+
+
+@pytest.mark.filterwarnings("ignore:grpo_ops")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda z: z != 0,
+        lambda z: scored(1 - z),
+        lambda z: scored(z) * len(z) * isinstance(z, torch.Tensor),
+        lambda z: torch.cat([z, z]),
+        lambda z: -(z**2) @ z.mT,
+        lambda z: scored(z.div_(0.7)),
+        write_through_a_view,
+    ],
+)
+def test_every_operation_gives_the_true_result(use):
+    torch.testing.assert_close(outcome(compiled(use)), outcome(lambda *head: use(linear(*head))))
+
+
+def closed_over(z):
+    return checkpoint(lambda: scored(z / 2), use_reentrant=False)
+
+
+def after_a_graph_break(z):
+    z = z[:, :-1] / 0.7
+    torch._dynamo.graph_break()
+    return selective_log_softmax(z, TOKENS[:, 1:])
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        scored,
+        lambda z: cross_entropy(z.flatten(0, 1) * 2, TOKENS.flatten()),
+        lambda z: z[:, -1].sort().values,
+        lambda z: checkpoint(scored, z[:, :], use_reentrant=False),
+        closed_over,
+        after_a_graph_break,
+    ],
+)
+def test_no_backend_builds_the_logits(use, backend):
+    step, tensors = compiled(use, backend, fullgraph=use is not after_a_graph_break), head()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="grpo_ops")
+        torch.testing.assert_close(outcome(step), outcome(lambda *head: use(linear(*head))))
+    with cpu_work() as work:
+        step(*tensors)
+    assert 0 < max(work.allocations) < LOGITS_BYTES * 0.8
+
+
+def test_logits_that_the_graph_must_build_are_reported():
+    with pytest.warns(UserWarning, match=r"`sort` at .*test_traced.py:\d+ builds the logits"):
+        compiled(lambda z: z.sort().values)(*head())
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_returned_logits_are_deferred_with_their_views_and_go_stale(backend):
+    def step(z):
+        z = torch.tanh(z / 3)
+        with torch.no_grad():
+            reference = z * 2
+        return z[:, 1:], scored(z.clone()), z, reference
+
+    def use(view, logprobs, z, reference):
+        assert not reference.requires_grad
+        view.mul_(2)
+        return logprobs + scored(z) + scored(reference)
+
+    run, tensors = compiled(step, backend), head()
+    torch.testing.assert_close(
+        outcome(lambda *head: use(*run(*head))), outcome(lambda *head: use(*step(linear(*head))))
+    )
+    results = run(*tensors)
+    assert [isinstance(result, DeferredLogits) for result in results] == [True, False, True, True]
+    with torch.no_grad():
+        tensors[1].add_(1)
+    with pytest.raises(RuntimeError, match="stale"):
+        scored(results[2])
+
+
+def test_other_graphs_are_left_alone():
+    graphs = []
+
+    def keep(graph_module, _):
+        graphs.append(str(graph_module.graph))
+        return graph_module
+
+    compiled(scored, keep)(*head())
+    torch.compile(lambda *head: linear(*head).logsumexp(-1), backend=keep)(*head())
+    assert ["grpo_ops" in graph for graph in graphs] == [True, False]
