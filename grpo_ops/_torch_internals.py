@@ -13,6 +13,7 @@ from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 REPLICATE_METHOD = "_replicate_for_data_parallel"  # what nn.DataParallel calls to copy a module
+CALL_METHOD = "_call_impl"  # what calling a module runs, hooks included
 WRAPPED_MODULES = "module", "_orig_mod", "_fsdp_wrapped_module"  # the child of DDP or DeepSpeed, torch.compile, FSDP1
 # What a tensor subclass is asked for under a private name.
 SIZE_METHODS, STORAGE_METHODS, GRADIENT_PROPERTIES = ["_is_view"], ["_typed_storage"], ["_grad"]
@@ -111,10 +112,20 @@ def graph_is_kept() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-@_serves("sharing a sweep between consumers", otherwise=True)
-def saved_tensors_are_hooked() -> bool:
-    """True within activation checkpointing and offloading."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+@_serves("deferred logits in checkpoints", otherwise=None)
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """Those that pack and unpack, within activation checkpointing and offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+@_serves("deferred logits in checkpoints", otherwise=False)
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@_serves("retain_grad on deferred logits")
+def keeping_version(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 @_serves("FlopCounterMode", otherwise=())
@@ -134,6 +145,11 @@ def profiler_is_running() -> bool:
 @_serves("trunk_backend")
 def is_compiled(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None
+
+
+@_serves("quantised heads")
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def undo_module_compile(module: torch.nn.Module) -> None:

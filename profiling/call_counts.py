@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grpo_ops
-from grpo_ops.kernels import dense, gemms
+from grpo_ops.kernels import dense, gemms, head
 from grpo_ops.kernels.triton import runtime, triton_routes
 from grpo_ops.ops import groups
 from profiling.tables import table
@@ -153,6 +153,7 @@ def _is_aligned(matrix: Tensor) -> bool:
 @contextlib.contextmanager
 def counting(name: str) -> Iterator[Counts]:
     counts, tolist = Counts(), Tensor.tolist
+    head._zero(torch.device("cpu"), torch.float32)  # made once in a process
     with mock.patch.object(runtime, "target_of", return_value=runtime.Target("cuda", 90, 227 * 1024)):
         route = triton_routes.variants(name, torch.device("cpu"), torch.bfloat16, False)[0]
 

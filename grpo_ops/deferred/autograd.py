@@ -33,6 +33,11 @@ def link(tensor: Tensor, expression: Expression, handles: list[Tensor]) -> Tenso
     return handle
 
 
+def link_to_real(tensor: Tensor, real: Tensor) -> Tensor:
+    """`link`, for logits that have been materialised."""
+    return _RealLink.apply(tensor, real)[1]
+
+
 def anchor(tensor: Any, handles: list[Tensor]) -> Any:
     """A view of `tensor` whose backward pass also runs the handles' nodes."""
     tracked = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
@@ -56,6 +61,18 @@ class _Link(torch.autograd.Function):
             upstream = [gradient.to(inputs[wanted[0]].device)]
             found = vector_jacobian_product(program_for(structure).run, inputs, wanted, upstream)
         return None, None, None, *(found.get(number) for number in range(len(ctx.needs_input_grad) - 3))
+
+
+class _RealLink(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor, torch.empty(0, device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, gradient
 
 
 class _Anchor(torch.autograd.Function):

@@ -27,7 +27,7 @@ _AUTOGRAD_PROPERTIES = {
 _AUTOGRAD = {Tensor.register_hook, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _EXPOSING = (
     """numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr const_data_ptr untyped_storage storage
-    as_strided as_strided_copy as_strided_scatter is_set_to retain_grad""".split()
+    as_strided as_strided_copy as_strided_scatter is_set_to""".split()
     + internals.STORAGE_METHODS
 )
 _TEMPLATE_SECOND = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}

@@ -1,6 +1,6 @@
 """`defer_logits`, for trainers that hold hidden states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ def defer_logits(
     if softcap is not None:
         validation.require_number("softcap", softcap, positive=True)
     check_options(options)
+    logits: Tensor
     if any(hasattr(tensor, "placements") for tensor in (hidden, weight, bias)):
         logits = _defer_distributed(hidden, weight, bias, encode(options))
     elif torch.compiler.is_dynamo_compiling():
@@ -80,27 +81,35 @@ def _defer_step(
     options: str,
     reporter: Reporter | None = None,
 ) -> DeferredLogits:
-    hidden, reporter = _pin(hidden), reporter or Reporter()
+    hidden, reporter = _pin_hidden(hidden), reporter or Reporter()
     held = [_hold(tensor) for tensor in (weight, bias) if tensor is not None]
     width = decode(Shard, shard).vocabulary_size if shard else weight.shape[0]
     args = hidden, held[0].values, None if bias is None else held[1].values, dtype, shard, options
     roles = [Role.ROW, *[Role.SHARED] * 5]
-    return from_root(Root(hidden, held, width, reporter), steps.linear, roles, args, _like(hidden, width, dtype))
+    return from_root(
+        Root(hidden, held, width, options, reporter, is_shard=bool(shard)),
+        steps.linear,
+        roles,
+        args,
+        _like(hidden, width, dtype),
+    )
 
 
 def defer_opaque(
     head: Callable[..., Tensor],
     hidden: Tensor,
-    parameters: list[Tensor],
+    parameters: Sequence[Tensor],
+    constants: Sequence[Tensor],
     sample: Tensor,
     options: str,
     reporter: Reporter,
 ) -> DeferredLogits:
-    """Defers `head(hidden, *parameters)`, of which `sample` is any one row."""
-    hidden, held, width = _pin(hidden), [_hold(tensor) for tensor in parameters], sample.shape[-1]
+    """Defers `head(hidden, *parameters)`, which also reads `constants`, and of which `sample` is any few rows."""
+    hidden, held, width = _pin_hidden(hidden), [_hold(tensor) for tensor in parameters], sample.shape[-1]
     roles = [Role.SHARED, Role.ROW, *[Role.SHARED] * (1 + len(parameters))]
     args, like = (head, hidden, options, *(part.values for part in held)), _like(hidden, width, sample.dtype)
-    return from_root(Root(hidden, held, width, reporter), steps.opaque_head, roles, args, like)
+    root = Root(hidden, [*held, *map(Held, constants)], width, options, reporter, is_shard=False)
+    return from_root(root, steps.opaque_head, roles, args, like)
 
 
 def _hold(parameter: Tensor) -> Held:
@@ -112,6 +121,10 @@ def _pin(tensor: Tensor) -> Tensor:
     """The tensor as it is now, whatever later happens to its `.data` or `requires_grad`."""
     refuse_forward_mode(tensor)  # detaching would drop its tangent
     return torch.ops.aten.alias(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor.detach()
+
+
+def _pin_hidden(hidden: Tensor) -> Tensor:
+    return hidden.clone() if hidden.is_inference() else _pin(hidden)  # no version would tell of a write to it
 
 
 def _like(hidden: Tensor, width: int, dtype: torch.dtype) -> Tensor:

@@ -1,9 +1,9 @@
 """The recorder for eager code: shapes come from meta tensors, and consumers run at once."""
 
+import contextlib
 import math
 import operator
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,22 +11,26 @@ from torch import Tensor
 
 from grpo_ops._modes import without_autocast
 from grpo_ops._nested import map_nested
+from grpo_ops._settings import decode
 from grpo_ops._torch_internals import is_plain
 from grpo_ops.deferred.autograd import anchor
 from grpo_ops.deferred.staleness import Root
 from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.kernels.options import KernelOptions
+from grpo_ops.kernels.plan import workspace_bytes
 from grpo_ops.passes import steps
-from grpo_ops.passes.graph import Expression, Role, flatten
+from grpo_ops.passes.graph import Expression, Role, flatten, is_narrow
 from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
 from grpo_ops.passes.rewrite import program_for
 
-_INDEXING = (steps.index_rows, steps.fill_columns, operator.getitem, Tensor.__getitem__)
+_INDEXING = (steps.index_rows, steps.take_columns, steps.put_columns, operator.getitem, Tensor.__getitem__)
 
 
 class EagerRecorder(Recorder):
     """Serves one call. `device` is the one that the logits report; the work is done on the first head's."""
 
     def __init__(self, roots: tuple[Root, ...], handles: list[Tensor], device: torch.device) -> None:
+        self.operation = ""  # the user's, for reports
         self.roots, self.handles, self.device = roots, handles, device
         self.grad_enabled = torch.is_grad_enabled()
         self._home = roots[0].hidden.device
@@ -51,9 +55,9 @@ class EagerRecorder(Recorder):
         return map_nested(value, lambda leaf: leaf.to(self._home, copy=keep) if isinstance(leaf, Tensor) else leaf)
 
     def evaluate(self, expression: Expression) -> Any:
-        structure, inputs = self._prepare(expression)
+        structure, inputs = flatten(expression)
         program = program_for(structure)
-        with without_autocast(self._home), torch.set_grad_enabled(self.grad_enabled and expression.tracked):
+        with self._reading(), torch.set_grad_enabled(self.grad_enabled and expression.tracked):
             result = program.run(inputs, self.roots[0].memo.call if len(self.roots) == 1 else None)
 
         def own(part: Tensor) -> Tensor:
@@ -65,15 +69,15 @@ class EagerRecorder(Recorder):
 
     def materialise(self, logits: Logits) -> Tensor:
         """The values of `logits`, from only those rows that it selects."""
-        with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad), without_autocast(self._home):
-            structure, inputs = self._prepare(logits.expression())
+        with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad), self._reading():
+            structure, inputs = flatten(logits.expression())
             return program_for(structure).run([anchor(value, self.handles) for value in inputs]).to(logits.device)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
-    def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any) -> None:
-        whole = replace(view, views=(), like=view.storage.like)
+    def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any, result: Logits) -> None:
+        whole = view.whole()
         count = math.prod(whole.shape[:-1])
         rows = torch.arange(count, device=self._home).view(*whole.shape[:-1], 1)
         for step, args in view.views:
@@ -82,12 +86,26 @@ class EagerRecorder(Recorder):
         factors[rows] = factor.to(factors) if isinstance(factor, Tensor) else factor
         factors = factors.view(*whole.shape[:-1], 1).to(self.device)
         operands = self.cast(whole, factors.dtype), factors
-        self.assign(whole, self.rowwise(function, *operands, roles=(Role.LOGITS, Role.ROW_FACTOR)))
+        self.assign(whole, self.rowwise(function, *operands, roles=(Role.LOGITS, Role.ROW_FACTOR)), (view, result))
 
     def move_to(self, device: torch.device) -> torch.device:
         return torch.empty(0, device=device).device
 
-    def _prepare(self, expression: Expression) -> tuple[Any, list[Any]]:
-        for root in self.roots:
-            root.check()
-        return flatten(expression)
+    def allow_result(self, logits: Logits, width: int) -> None:
+        root = self.roots[0]
+        size = math.prod(logits.shape[:-1]) * width * logits.dtype.itemsize
+        if width > 1 and size > workspace_bytes(decode(KernelOptions, root.options), root.hidden):
+            self.report(logits.shape[:-1], width, self.operation, "its result is about as large as they are")
+
+    def report(self, rows: torch.Size, width: int, operation: str, reason: str) -> None:
+        """Tells the user that these rows are computed in full, unless they are few or narrow."""
+        first, widest = self.roots[0], max(root.width for root in self.roots)
+        if math.prod(rows) > first.quiet_rows and not is_narrow(width, widest) and not first.muted:
+            first.reporter.report(operation, reason)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        with without_autocast(self._home), contextlib.ExitStack() as stack:
+            for root in self.roots:
+                stack.enter_context(root.read())
+            yield

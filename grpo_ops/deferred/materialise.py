@@ -1,5 +1,6 @@
 """Computes deferred logits in full, for an operation that needs their values."""
 
+import contextlib
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,11 @@ from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import map_nested, nested_leaves
 from grpo_ops.deferred import autograd, calls, state
 from grpo_ops.deferred.eager import EagerRecorder
-from grpo_ops.deferred.state import DeferredBase, ViewGroup, group_of, is_materialised, real_tensor, recorder_for
+from grpo_ops.deferred.saving import current_region, outside_any_region
+from grpo_ops.deferred.state import DeferredBase, Usage, ViewGroup, group_of, is_materialised, real_tensor, recorder_for
 from grpo_ops.distributed.wrappers import PASS_THROUGH_NODES
 from grpo_ops.passes import steps
+from grpo_ops.passes.graph import is_narrow
 from grpo_ops.passes.recorder import Logits, Storage
 from grpo_ops.passes.rules import writes_in_place
 
@@ -25,14 +28,21 @@ def call_materialised(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     is a view of is materialised for good, so that a write through any of its views reaches all of them.
     """
     operation, tensors = calls.name_of(function), state.deferred_in((args, kwargs))
-    writes = writes_in_place(function, kwargs) or calls.changes_tensor(function)
-    for tensor in tensors:
-        is_whole = tensor._logits.like.numel() >= tensor._logits.storage.like.numel()
-        if writes or is_whole or calls.exposes_storage(function):
-            materialise(tensor, operation, reason)
+    writes, exposes = (
+        writes_in_place(function, kwargs) or calls.changes_tensor(function),
+        calls.exposes_storage(function),
+    )
     copies: dict[int, Tensor] = {}
     for tensor in tensors:
-        if not is_materialised(tensor) and id(tensor) not in copies:
+        is_whole = tensor._logits.computed.numel() >= tensor._logits.storage.like.numel()
+        if writes or exposes or is_whole or state.needs_dense(tensor):
+            materialise(tensor, operation, reason)
+        else:
+            copies[id(tensor)] = tensor
+    for tensor in {id(tensor): tensor for tensor in tensors if id(tensor) in copies}.values():
+        if any(id(other) not in copies and group_of(other) is group_of(tensor) for other in tensors):
+            del copies[id(tensor)]
+        else:
             _report(tensor, tensor._logits, operation, reason)
             copies[id(tensor)] = recorder_for([tensor]).materialise(tensor._logits)
 
@@ -42,34 +52,66 @@ def call_materialised(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
         return copies[id(value)] if id(value) in copies else real_tensor(value)
 
     result = function(*map_nested(args, values), **map_nested(kwargs, values))
-    results = [leaf for leaf in nested_leaves(result) if isinstance(leaf, Tensor)]
-    viewed = [t for t in tensors if id(t) in copies and any(internals.share_memory(r, copies[id(t)]) for r in results)]
-    if viewed:  # the function returned a view of a temporary copy, so a write through it would be lost: start again
+    viewed = [tensor for tensor in tensors if id(tensor) in copies and _has_view_of(result, copies[id(tensor)])]
+    if viewed and _gives_view(function, args, kwargs):  # a write through a view of a temporary copy would be lost
         for tensor in viewed:
             materialise(tensor, operation, reason)
-        return call_materialised(function, args, kwargs, reason)
-    for tensor in tensors if writes else []:
-        state.relink(group_of(tensor), [])
+        copies = {key: copy for key, copy in copies.items() if key not in map(id, viewed)}
+        result = function(*map_nested(args, values), **map_nested(kwargs, values))
+    for tensor in tensors:
+        group = group_of(tensor)
+        group.is_exposed |= exposes
+        if id(tensor) in copies and any(getattr(leaf, "requires_grad", False) for leaf in nested_leaves(result)):
+            state.note_bypass(tensor)
+        if writes:
+            state.relink(group, [], written=tensor)
+        if (writes or exposes) and not torch.is_grad_enabled() and tensor._node is not None:
+            _keep_for_other_views(tensor)
     # An in-place method returns the object that it was called on.
     return next((tensor for tensor in tensors if writes and result is tensor._dense), result)
 
 
+def _has_view_of(result: Any, tensor: Tensor) -> bool:
+    return any(isinstance(leaf, Tensor) and internals.share_memory(leaf, tensor) for leaf in nested_leaves(result))
+
+
+def _gives_view(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """With the logits' own strides, for which `contiguous` or `reshape` may copy. If in doubt, it does."""
+    leaves = nested_leaves((args, kwargs))
+    if any(isinstance(leaf, Tensor) and not isinstance(leaf, DeferredBase) for leaf in leaves):
+        return True
+    args, kwargs = map_nested((args, kwargs), lambda arg: arg._logits.like if isinstance(arg, DeferredBase) else arg)
+    try:
+        result = function(*args, **kwargs)
+    except (RuntimeError, TypeError):
+        return True
+    return any(_has_view_of(result, tensor._logits.like) for tensor in state.deferred_in(leaves))
+
+
+def _keep_for_other_views(tensor: DeferredBase) -> None:
+    """This may be an autograd function's forward, about to mark `tensor` dirty. Its node then concerns all views."""
+    tensor._written = None
+    for alias in state.aliases_of(group_of(tensor)):
+        if alias is not tensor:
+            alias._written = tensor
+
+
 def materialise(tensor: DeferredBase, operation: str, reason: str) -> None:
     """Materialises all that `tensor` is a view of."""
-    group, storage = group_of(tensor), tensor._logits.storage
-    if group.dense is not None:
-        return
-    whole = replace(tensor._logits, views=(), like=storage.like, cut=False)
-    _report(tensor, whole, operation, reason)
-    aliases = [alias for reference in group.aliases if (alias := reference()) is not None]
-    handles = [*group.handles, *(handle for alias in aliases for handle in alias._handles)]
-    dense = EagerRecorder(group.roots, handles, whole.device).materialise(whole)
-    if dense.stride() != whole.like.stride():  # the views were recorded for those strides
-        with torch.inference_mode(False), torch.enable_grad():
-            dense = dense.new_empty_strided(dense.shape, whole.like.stride()).copy_(dense)
-    group.dense = dense
-    for alias in aliases:  # take each view now, before an operation such as squeeze_ can reshape `dense`
-        real_tensor(alias)
+    group, whole = group_of(tensor), tensor._logits.whole()
+    with group.lock:
+        if group.dense is not None:
+            return
+        _report(tensor, whole, operation, reason)
+        handles = [*group.handles, *(handle for alias in state.aliases_of(group) for handle in alias._handles)]
+        # A checkpoint that was handed the logits finds them materialised in its second run.
+        with contextlib.nullcontext() if current_region() in (None, group.region) else outside_any_region():
+            dense = EagerRecorder(group.roots, handles, whole.device).materialise(whole)
+        if dense.stride() != whole.like.stride():  # the views were recorded for those strides
+            with torch.inference_mode(False), torch.enable_grad():
+                dense = dense.new_empty_strided(dense.shape, whole.like.stride()).copy_(dense)
+        group.dense, group.dense_node, group.dense_version = dense, dense.grad_fn, internals.version(dense)
+        state.take_views(group)  # now, before an operation such as squeeze_ can reshape `dense`
 
 
 def account_for_node(tensor: DeferredBase, operation: str) -> None:
@@ -78,8 +120,15 @@ def account_for_node(tensor: DeferredBase, operation: str) -> None:
     A wrapper's function that only listens for the backward pass is kept running through a handle. Any other needs the
     logits' gradient, so they are materialised, and send their gradient to that function.
     """
+    if (written := tensor._written) is not None:
+        if state.own_node(written) is not written._node:
+            account_for_node(written, operation)
+        tensor._written = None if torch.is_grad_enabled() else written
     node, logits = state.own_node(tensor), tensor._logits
     if node is tensor._node:
+        return
+    if tensor._node is not None and state.own_version(tensor) != tensor._node_version:
+        _account_for_write(tensor, operation, node)
         return
     with torch.inference_mode(False), torch.enable_grad():
         if node.name() in PASS_THROUGH_NODES and not is_materialised(tensor):
@@ -95,12 +144,31 @@ def account_for_node(tensor: DeferredBase, operation: str) -> None:
             _report(tensor, logits, operation, f"{node.name()} needs their gradient")
             values = recorder_for([tensor]).materialise(replace(logits, cut=True))
         dense = autograd.Surrogate.apply(tensor, values)
-    group = ViewGroup((), [], [weakref.ref(tensor)], dense)  # it is no longer a view of anything
-    storage = Storage(state.materialised_expression(dense), logits.like, True, group)
-    tensor._logits, tensor._node, tensor._dense = replace(logits, storage=storage, views=(), cut=False), node, None
+    with group_of(tensor).lock:  # it is no longer a view of anything
+        group_of(tensor).aliases = [alias for alias in group_of(tensor).aliases if alias() is not tensor]
+    group = ViewGroup((), [], [weakref.ref(tensor)], dense, dense.grad_fn)
+    storage = Storage(logits.storage.expression, logits.like, True, group)
+    tensor._logits, tensor._node, tensor._dense = (
+        replace(logits, storage=storage, views=(), cut=False, last_rows=None),
+        node,
+        None,
+    )
+    tensor._usage, tensor._node_version = Usage(None), state.own_version(tensor)
+
+
+def _account_for_write(tensor: DeferredBase, operation: str, node: Any) -> None:
+    """The function has marked its argument dirty. The gradient of that part of the logits now goes through it."""
+    materialise(tensor, operation, f"{node.name()} needs their gradient")
+    with torch.inference_mode(False), torch.enable_grad():
+        dense = real_tensor(tensor)
+        dense.copy_(autograd.Surrogate.apply(tensor, dense.detach()))
+        tensor._node = node
+        state.relink(group_of(tensor), [])
+
+
+def is_narrow_part(tensor: DeferredBase) -> bool:
+    return is_narrow(tensor._logits.computed.shape[-1], max(root.width for root in group_of(tensor).roots))
 
 
 def _report(tensor: DeferredBase, part: Logits, operation: str, reason: str) -> None:
-    root = group_of(tensor).roots[0]
-    if part.like.numel() > root.quiet_size and not root.muted:
-        root.reporter.report(operation, reason)
+    recorder_for([tensor]).report(part.computed.shape[:-1], part.computed.shape[-1], operation, reason)

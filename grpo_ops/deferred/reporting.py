@@ -4,6 +4,7 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -24,8 +25,25 @@ class Reporter:
             frame, level = frame.f_back, level + 1
         place = operation, frame.f_code.co_filename, frame.f_lineno
         message = f"grpo_ops: `{operation}` at {place[1]}:{place[2]} builds the logits in full, because {reason}"
+        advice = _advice(frame)
         if self.strict:
-            raise RuntimeError(f"{message}. strict=True forbids that: select fewer rows first, or compile without it.")
+            raise RuntimeError(
+                f"{message}. strict=True forbids that: select fewer rows first, or compile without it.{advice}"
+            )
         if place not in self.warned:
             self.warned.add(place)
-            warnings.warn(f"{message}. The result is right, but the memory is not saved.", stacklevel=level)
+            warnings.warn(f"{message}. The result is right, but the memory is not saved.{advice}", stacklevel=level)
+
+
+class Silent(Reporter):
+    def report(self, operation: str, reason: str) -> None:
+        pass
+
+
+def _advice(frame: FrameType | None) -> str:
+    """For a line of another library's, which the user cannot change."""
+    while frame is not None and frame.f_code.co_name != "prediction_step":
+        if frame.f_code.co_name == "evaluation_loop" and frame.f_globals.get("__name__") == "transformers.trainer":
+            return " Trainer keeps all logits for compute_metrics: reduce them in preprocess_logits_for_metrics."
+        frame = frame.f_back
+    return ""

@@ -1,66 +1,98 @@
 """A head's GEMM as it was captured: the root of all logits made from it, which knows when they go stale."""
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from grpo_ops._torch_internals import version
+from grpo_ops._torch_internals import is_plain, version
 from grpo_ops._validation import require_storage
 from grpo_ops.deferred.reporting import Reporter
+from grpo_ops.deferred.samples import Sample, can_sample
+from grpo_ops.deferred.saving import PackedOnce
 from grpo_ops.deferred.sweep_memo import SweepMemo
 from grpo_ops.distributed.wrappers import Held, local_part
 
 
 class Root:
-    def __init__(self, hidden: Tensor, held: Sequence[Held], width: int, reporter: Reporter) -> None:
-        self.hidden, self.held, self.reporter = hidden, held, reporter
+    def __init__(
+        self, hidden: Tensor, held: Sequence[Held], width: int, options: str, reporter: Reporter, *, is_shard: bool
+    ) -> None:
+        self.hidden, self.held, self.width, self.options, self.reporter = hidden, held, width, options, reporter
         self.parameters = [parameter.values for parameter in held]
         # One row for each sequence is what decoding materialises, and is no cause for a warning.
-        self.quiet_size = width * (hidden.shape[0] if hidden.ndim > 2 else 1)
+        self.quiet_rows = hidden.shape[0] if hidden.ndim > 2 else 1
         self.memo = SweepMemo(hidden.shape[:-1], hidden.device)
+        self.packed = PackedOnce([tensor for tensor in (hidden, *self.parameters) if is_plain(tensor)])
         self.stepped = self.muted = False
         self._versions = [version(tensor) for tensor in (hidden, *self.parameters)]
-        _install_step_hook()
+        # A rank that raised alone would leave the others waiting.
+        whole = [part.values for part in held if not is_shard and part.master is None and not part.has_unknown_master]
+        self._samples = [(tensor, Sample(tensor)) for tensor in whole if can_sample(tensor)]
+        _install_step_hooks()
         with _lock:
             _live_roots.add(self)
 
-    def check(self) -> None:
+    @contextlib.contextmanager
+    def read(self) -> Iterator[None]:
+        """Around a computation of the logits. Raises if what they are made from has changed."""
         versions = [version(tensor) for tensor in (self.hidden, *self.parameters)]
         if self.stepped or versions != self._versions:
             changed = "hidden states" if versions[0] != self._versions[0] else "head's weights"
-            cause = "an optimizer step" if self.stepped else "an in-place write"
-            raise RuntimeError(
-                f"These deferred logits are stale: {cause} changed the {changed} after they were made. "
-                "Take the log-probs that you need from them first."
-            )
+            raise _stale("an optimizer step" if self.stepped else "an in-place write", changed)
         for tensor in self.parameters:
             if type(tensor) is Tensor:
                 require_storage("weight", tensor)
+        samples = [(earlier, Sample(tensor)) for tensor, earlier in self._samples]
+        yield
+        if not all(earlier.equals(now) for earlier, now in samples):
+            raise _stale("an in-place write", "head's weights")
+
+
+def _stale(cause: str, changed: str) -> RuntimeError:
+    return RuntimeError(
+        f"These deferred logits are stale: {cause} changed the {changed} after they were made. "
+        "Take the log-probs that you need from them first."
+    )
 
 
 _lock = threading.RLock()
 _live_roots: weakref.WeakSet[Root] = weakref.WeakSet()
+_had_gradients: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
-def _install_step_hook() -> None:
-    # Fused optimizers write to their parameters without counting a new version.
+def _install_step_hooks() -> None:
+    # Fused optimizers write to their parameters without counting a new version. A closure makes the gradients after
+    # the first hook, and the optimizer's own hooks may clear them before the second.
+    register_optimizer_step_pre_hook(_note_gradients)
     register_optimizer_step_post_hook(_mark_stepped)
 
 
-def _mark_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _fresh_roots() -> list[Root]:
     with _lock:
-        roots = [root for root in _live_roots if not root.stepped]
-    if not roots:
-        return
+        return [root for root in _live_roots if not root.stepped]
+
+
+def _with_gradients(optimizer: torch.optim.Optimizer) -> set[int]:
     groups = optimizer.param_groups
-    updated = {_address(tensor) for group in groups for tensor in group["params"] if tensor.grad is not None} - {0}
+    return {_address(tensor) for group in groups for tensor in group["params"] if tensor.grad is not None} - {0}
+
+
+def _note_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if _fresh_roots():
+        _had_gradients[optimizer] = _with_gradients(optimizer)
+
+
+def _mark_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    earlier, roots = _had_gradients.pop(optimizer, set()), _fresh_roots()
+    updated = earlier | _with_gradients(optimizer) if roots else set()
     for root in roots:
         watched = [root.hidden, *(held.values if held.master is None else held.master for held in root.held)]
         unknown = any(held.has_unknown_master for held in root.held)

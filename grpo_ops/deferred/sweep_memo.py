@@ -1,5 +1,7 @@
 """Lets later consumers of the same logits reuse a sweep: each one yields its rows' entropy and logsumexp anyway."""
 
+import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from grpo_ops._torch_internals import saved_tensors_are_hooked
+from grpo_ops._torch_internals import saved_tensor_hooks
 from grpo_ops.ops.public import linear_statistics
 from grpo_ops.passes.consumers import ENTROPY
 
@@ -18,9 +20,8 @@ _lock = threading.Lock()  # threads may score different rows of the same logits
 
 @dataclass
 class _Swept:
-    slots: Tensor  # [N]: where each of the head's rows is in the concatenated `parts`, or -1
+    places: Tensor  # [2, N]: the number of the part that holds each of the head's rows, or -1, and its place in it
     parts: list[Tensor] = field(default_factory=list)  # each [2, n]: entropy and logsumexp
-    filled: int = 0
 
 
 class SweepMemo:
@@ -28,13 +29,17 @@ class SweepMemo:
         self._shape, self._device = leading_shape, device
         self._swept: dict[tuple[Any, ...], _Swept] = {}
 
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        return torch.arange(math.prod(self._shape), device=self._device).view(*self._shape, 1)
+
     def call(self, node: fx.Node, args: tuple[Any, ...], resolve: Callable[[Any], Any]) -> Any:
         """Runs one node of a rewritten graph."""
         target: Any = node.target
         # A checkpointed region runs twice, and must do the same work both times.
-        if "selections" not in node.meta or torch.is_inference_mode_enabled() or saved_tensors_are_hooked():
+        if "selections" not in node.meta or torch.is_inference_mode_enabled() or saved_tensor_hooks() is not None:
             return target(*args)
-        rows = torch.arange(math.prod(self._shape), device=self._device).view(*self._shape, 1)
+        rows = self._rows
         for step, step_args in node.meta["selections"]:
             rows = step.function(rows, *resolve(step_args))
         rows = rows[..., 0]
@@ -54,15 +59,23 @@ class SweepMemo:
         return results
 
     def _find(self, key: tuple[Any, ...], rows: Tensor) -> Tensor | None:
-        swept = self._swept.get(key)
-        if swept is None or not ((slots := swept.slots[rows]) >= 0).all():
+        """Joins only the parts that hold these rows, or each lookup would depend on every earlier sweep."""
+        if (swept := self._swept.get(key)) is None or rows.numel() == 0:
             return None
-        return torch.cat(swept.parts, dim=1)[:, slots]
+        numbers, places = swept.places[:, rows.flatten()]
+        used = numbers.unique()
+        if (wanted := used.tolist())[0] < 0:
+            return None
+        parts = [swept.parts[number] for number in wanted]
+        if len(parts) > 1:
+            starts = torch.tensor([0, *itertools.accumulate(part.shape[1] for part in parts)], device=self._device)
+            parts, places = [torch.cat(parts, dim=1)], places + starts[torch.searchsorted(used, numbers.contiguous())]
+        return parts[0][:, places].view(2, *rows.shape)
 
     def _add(self, key: tuple[Any, ...], rows: Tensor, results: tuple[Tensor, ...]) -> None:
         if key not in self._swept:
-            self._swept[key] = _Swept(rows.new_full((math.prod(self._shape),), -1))
+            self._swept[key] = _Swept(rows.new_full((2, math.prod(self._shape)), -1))
         swept = self._swept[key]
-        swept.slots[rows] = torch.arange(swept.filled, swept.filled + len(rows), device=self._device)
+        swept.places[0].index_fill_(0, rows, len(swept.parts))
+        swept.places[1].index_copy_(0, rows, torch.arange(len(rows), device=self._device))
         swept.parts.append(torch.stack(results[ENTROPY:]).reshape(2, len(rows)))
-        swept.filled += len(rows)

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from grpo_ops import _torch_internals as internals
-from grpo_ops._nested import map_nested
+from grpo_ops._nested import map_nested, nested_leaves
 from grpo_ops.deferred import calls, state
 from grpo_ops.deferred.autocast import autocast_widens
 from grpo_ops.deferred.eager import EagerRecorder
-from grpo_ops.deferred.materialise import account_for_node, call_materialised, materialise
+from grpo_ops.deferred.gradient import call_autograd, retain_gradient
+from grpo_ops.deferred.materialise import account_for_node, call_materialised, is_narrow_part, materialise
+from grpo_ops.deferred.saving import packing_once
 from grpo_ops.deferred.staleness import Root
-from grpo_ops.deferred.state import DeferredBase, deferred_in, is_materialised, real_tensor, recorder_for
-from grpo_ops.distributed.deepspeed import guard_hook
+from grpo_ops.deferred.state import DeferredBase, deferred_in, is_materialised, needs_dense, real_tensor, recorder_for
 from grpo_ops.passes.graph import Role
 from grpo_ops.passes.recorder import Logits, Unsupported
-from grpo_ops.passes.rules import apply_rule, follows_autocast
+from grpo_ops.passes.rules import apply_rule, follows_autocast, writes_in_place
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.view.default)
 
@@ -41,22 +42,25 @@ class DeferredLogits(DeferredBase):
             with internals.without_subclass_overrides():
                 return function(*args, **kwargs)
         if calls.concerns_autograd(function):
-            return _call_autograd(function, args, kwargs)
+            return call_autograd(function, args, kwargs)
         position = calls.template_position(function)
         if position is not None and position < len(args) and isinstance(args[position], cls):
             template = torch.empty((), dtype=args[position].dtype, device=args[position].device)
             return function(*args[:position], template.expand(args[position].shape), *args[position + 1 :], **kwargs)
 
         tensors = deferred_in((args, kwargs))
-        for tensor in tensors:
-            account_for_node(tensor, calls.name_of(function))
-        if any(is_materialised(tensor) for tensor in tensors):
-            return call_materialised(function, args, kwargs, "another of its operands has been built")
-        try:
-            return _record(function, args, kwargs, tensors)
-        except Unsupported as refusal:
-            reason = str(refusal)
-        return call_materialised(function, args, kwargs, reason)
+        with packing_once([root.packed for tensor in tensors for root in state.group_of(tensor).roots]):
+            if function is Tensor.retain_grad:
+                return retain_gradient(args[0])
+            for tensor in tensors:
+                account_for_node(tensor, calls.name_of(function))
+            reason = "another of its operands has been built"
+            if not any([needs_dense(tensor) for tensor in tensors]):  # noqa: C419  # it takes note of each
+                try:
+                    return _record(function, args, kwargs, tensors)
+                except Unsupported as refusal:
+                    reason = str(refusal)
+            return call_materialised(function, args, kwargs, reason)
 
     @classmethod
     @internals.without_dynamo
@@ -69,6 +73,7 @@ class DeferredLogits(DeferredBase):
             if not isinstance(value, cls):
                 return value
             materialise(value, function.__name__, "it was called from C++")
+            state.group_of(value).is_exposed = True
             return real_tensor(value).detach()
 
         result = function(*map_nested(args, values), **map_nested(kwargs or {}, values))
@@ -78,7 +83,11 @@ class DeferredLogits(DeferredBase):
         return id(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if is_materialised(self) or self.numel() <= 64:
+        if (
+            is_materialised(self)
+            or self._logits.computed.numel() <= 64
+            or (self.numel() <= 64 and is_narrow_part(self))
+        ):
             return repr(real_tensor(self) if is_materialised(self) else recorder_for([self]).materialise(self._logits))
         return f"DeferredLogits(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
@@ -91,43 +100,32 @@ def from_root(
 ) -> Any:
     logits = EagerRecorder((root,), [], root.hidden.device).root(function, roles, args, like)
     logits.storage.state = state.ViewGroup((root,))
-    return state.wrap(DeferredLogits, logits, [])
+    with packing_once([root.packed]):
+        return state.wrap(DeferredLogits, logits, [])
 
 
 def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[DeferredBase]) -> Any:
     recorder, known = recorder_for(tensors), {tensor._logits: tensor for tensor in tensors}
+    recorder.operation = calls.name_of(function)
+    if any(is_materialised(tensor) for tensor in tensors) and writes_in_place(function, kwargs):
+        raise Unsupported("they have been built")
     before = {logits.storage: logits.storage.expression for logits in known}
     args, kwargs = map_nested((args, kwargs), lambda arg: arg._logits if isinstance(arg, DeferredLogits) else arg)
     in_float32 = follows_autocast(function) and autocast_widens(function, args, kwargs, recorder.device)
     result = apply_rule(recorder, function, args, kwargs, in_float32=in_float32)
+    derived = [leaf for leaf in nested_leaves(result) if isinstance(leaf, (Logits, Tensor)) and leaf.requires_grad]
+    for tensor in tensors:
+        if any(isinstance(leaf, Tensor) or leaf.storage is not tensor._logits.storage for leaf in derived):
+            state.note_bypass(tensor)
     for storage, expression in before.items():
         if storage.expression is not expression:
             storage.state.roots = recorder.roots
-            state.relink(storage.state, recorder.handles)
+            state.relink(storage.state, recorder.handles, written=tensors[0])
 
     def as_tensor(value: Any) -> Any:
-        return (
-            (known[value] if value in known else state.wrap(DeferredLogits, value, tensors))
-            if isinstance(value, Logits)
-            else value
-        )
+        if isinstance(value, Logits):
+            return known[value] if value in known else state.wrap(DeferredLogits, value, tensors)
+        # Autograd forbids some writes to a view, and torch's own result would be none.
+        return value.clone() if isinstance(value, Tensor) and internals.base_of(value) is not value else value
 
     return map_nested(result, as_tensor)
-
-
-def _call_autograd(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def settled(value: Any) -> Any:
-        is_settled = (
-            isinstance(value, DeferredLogits) and is_materialised(value) and state.own_node(value) is value._node
-        )
-        return real_tensor(value) if is_settled else value
-
-    args, kwargs = map_nested((args, kwargs), settled)
-    if deferred_in(args[1] if function is torch.autograd.grad else kwargs.get("inputs")):
-        raise RuntimeError(
-            "Deferred logits have no gradient of their own: call retain_grad() on them before using them"
-        )
-    if function is Tensor.register_hook:
-        args = args[0], guard_hook(args[1])
-    with internals.without_subclass_overrides():
-        return function(*args, **kwargs)

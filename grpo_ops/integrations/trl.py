@@ -169,26 +169,56 @@ class _StandIn:
     def __call__(self, *, input_ids: Tensor, attention_mask: Tensor, **inputs: Any) -> SimpleNamespace:
         del inputs["labels"], inputs["fused_lm_head"]
         start, support = input_ids.shape[1] - self.completion_width, inputs.pop("support_ids", None)
-        layout = Layout.of(attention_mask[:, :start], attention_mask[:, start:], self.trainer.pad_to_multiple_of or 1)
-        config, wants_aux_loss = self.trainer.model.config.get_text_config(), inputs.get("output_router_logits")
-        if wants_aux_loss and 0 in (getattr(config, name, None) for name in ("num_experts", "num_local_experts")):
-            inputs["output_router_logits"] = False  # a dense model's own forward fails on its empty router logits
-        with _head_outside_autocast(self.model) if self.trainer.args.cast_lm_head_to_fp32 else contextlib.nullcontext():
+        multiple, config = self.trainer.pad_to_multiple_of or 1, self.trainer.model.config.get_text_config()
+        layout = Layout.of(attention_mask[:, :start], attention_mask[:, start:], multiple, needs_prompts=False)
+        wants_aux_loss = inputs.pop("output_router_logits", False)
+        if getattr(config, "output_router_logits", False):
+            inputs["output_router_logits"] = False  # the model's own balancing loss fails if no layer is sparse
+        if wants_aux_loss or not layout.moves:
+            inputs["attention_mask"] = attention_mask
+        with contextlib.ExitStack() as stack:
+            if self.trainer.args.cast_lm_head_to_fp32:
+                stack.enter_context(_head_outside_autocast(self.model))
+            router_logits = stack.enter_context(_router_logits_of(self.model)) if wants_aux_loss else []
             output = forward_in_layout(self.model, input_ids, layout, inputs)
         support = None if support is None else support[:, start:]
         logprobs, entropy = self.score(output.logits, input_ids[:, start:], attention_mask[:, start:], support)
         if wants_aux_loss:
-            self.aux_loss = _balancing_loss(config, output.router_logits, layout.attention_mask)
+            self.aux_loss = _balancing_loss(config, router_logits, layout.attention_mask)
         return SimpleNamespace(log_probs=logprobs, entropy=entropy, aux_loss=self.aux_loss)
 
 
-def _balancing_loss(config: Any, router_logits: tuple[Tensor, ...] | None, mask: Tensor) -> Tensor:
+def _balancing_loss(config: Any, router_logits: list[Tensor], mask: Tensor) -> Tensor:
     """TRL uses Mixtral's loss for every mixture of experts, also those whose own forward computes none."""
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
     if not router_logits:
         return torch.zeros((), device=mask.device)
-    return load_balancing_loss_func(router_logits, router_logits[0].shape[-1], config.num_experts_per_tok, mask)
+    return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], config.num_experts_per_tok, mask)
+
+
+@contextlib.contextmanager
+def _router_logits_of(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Asks the backbone for them, as TRL does, and keeps them from the model around it. Fills the list at the end."""
+    inner: Any = language_model(model)
+    backbone, calls = (inner.get_base_model() if hasattr(inner, "get_base_model") else inner).base_model, []
+    found: list[Tensor] = []
+
+    def ask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | {"output_router_logits": True}
+
+    def take(_: nn.Module, args: Any, output: Any) -> Any:
+        calls.append(output.router_logits or ())
+        return dataclasses.replace(output, router_logits=None)
+
+    with (
+        backbone.register_forward_pre_hook(ask, with_kwargs=True),
+        backbone.register_forward_hook(take),
+    ):
+        yield found
+    if not calls:
+        raise RuntimeError(f"{type(inner).__name__} never called its base_model, which gives the router logits")
+    found += calls[0]
 
 
 @contextlib.contextmanager

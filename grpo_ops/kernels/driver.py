@@ -99,7 +99,7 @@ def score(plan: Plan, order: RowOrder, *, entropy: bool, jacobian: Tensor | None
 def score_and_differentiate(
     plan: Plan,
     order: RowOrder,
-    upstream_of: Callable[[Scores], Upstream],  # over all N rows; right for those scored so far
+    upstream_of: Callable[[Scores, Tensor], Upstream],  # of some rows, given the scores of all N so far
     out: Gradients,  # in the accumulator dtype
     *,
     entropy: bool,
@@ -122,7 +122,7 @@ def score_and_differentiate(
         scores = chunk.scores()
         stacked.index_copy_(1, chunk.index, scores.stack())
         with record_function("grpo_ops/coefficients"):
-            upstream = upstream_of(Scores(*stacked))[chunk.index]
+            upstream = upstream_of(Scores(*stacked), chunk.index)
 
         active = _active_rows(upstream[: chunk.needed])
         rows = chunk.rows[active]
@@ -139,6 +139,7 @@ def score_and_differentiate(
         started = True
     if not started:
         out.zero_parameters()
+    out.zero_filled(plan.head)
     if out.hidden is not None:
         plan.head.sum_over_ranks(out.hidden)
     return stacked
@@ -182,6 +183,7 @@ def differentiate(plan: Plan, index: Tensor, scores: Scores, upstream: Upstream,
                 gradients.add_tile(plan, block, tile, shift, gradient, Gradients(d_hidden, sums), add=number > 0)
                 gradients.add_selected_columns(head, sums, rows.hidden, rows.targets, gradient.target)
 
+    out.zero_filled(plan.head)
     for picked, _, _, d_hidden in chunks:
         if out.hidden is not None and d_hidden is not None:
             out.hidden.index_copy_(0, picked, plan.head.sum_over_ranks(d_hidden).to(out.hidden.dtype))

@@ -1,12 +1,16 @@
-"""Products at a few columns of each row. They need no sweep."""
+"""Products at some columns of each row. A few need no GEMM; for many, one GEMM is less work than finding each."""
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
-from grpo_ops.kernels.gemms import add_rows_
-from grpo_ops.kernels.gradients import Gradients, add_selected_columns
-from grpo_ops.kernels.head import Head
+from grpo_ops.kernels.gemms import add_rows_, multiply_into
+from grpo_ops.kernels.gradients import Gradients, add_selected_columns, add_tile
+from grpo_ops.kernels.phases import head_phase
+from grpo_ops.kernels.plan import Plan
+from grpo_ops.kernels.route import Block
+from grpo_ops.kernels.statistics import ProductGradient
 from grpo_ops.kernels.workspace import even_slices
 
 
@@ -18,22 +22,81 @@ def _positions(wanted: Tensor, hidden: Tensor) -> Iterator[tuple[Tensor, Tensor]
         yield rows[chunk], slots[chunk]
 
 
-def gather_products(hidden: Tensor, head: Head, ids: Tensor) -> Tensor:
+def _gemm_chunks(plan: Plan, wanted: Tensor) -> list[Tensor]:
+    """The rows to multiply with the whole head, a chunk at a time, if that is the faster way."""
+    cost = 64 if wanted.is_cpu else 512  # of one product that reads its own weights, in those of a GEMM
+    width, most = plan.head.width, plan.most_whole_rows()
+    if not 0 < width <= wanted.shape[1] * cost or most == 0:
+        return []
+    counts = wanted.sum(1)
+    rows = counts.nonzero()[:, 0]
+    is_faster = int(counts.sum()) * cost >= len(rows) * width
+    return [rows[chunk] for chunk in even_slices(len(rows), most)] if is_faster else []
+
+
+def _own_columns(plan: Plan, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Columns of this rank's, and where they stand in for padding or for another rank's."""
+    columns = plan.head.local_columns(ids)
+    nearest = columns.clamp(0, plan.head.width - 1)
+    return nearest, nearest != columns
+
+
+def _whole_rows(plan: Plan, count: int) -> Tensor:
+    width = plan.head.width
+    return plan.workspace.take("whole rows", (count, plan.workspace.padded(width)), plan.head.accumulator)[:, :width]
+
+
+def gather_products(plan: Plan, ids: Tensor) -> Tensor:
     """`[N, K]` products at `[N, K]` ids, 0 where the id is -1."""
+    head, hidden, wanted = plan.head, plan.hidden, ids >= 0
     products = hidden.new_zeros(ids.shape, dtype=head.accumulator)
-    for rows, slots in _positions(ids >= 0, hidden):
+    for index in (chunks := _gemm_chunks(plan, wanted)):
+        operands, whole = head.split(plan.rows(index).hidden), _whole_rows(plan, len(index))
+        for tile in plan.tiles():
+            with head_phase("score", len(index), tile):
+                for number, (operand, weight) in enumerate(zip(operands, tile.weights, strict=True)):
+                    multiply_into(whole[:, tile.start : tile.start + tile.width], operand, weight.T, add=number > 0)
+        columns, absent = _own_columns(plan, ids.index_select(0, index))
+        whole = whole if head.bias is None else whole.add_(head.bias)
+        products.index_copy_(0, index, whole.gather(1, columns).masked_fill_(absent, 0))
+    for rows, slots in () if chunks else _positions(wanted, hidden):
         columns = head.local_columns(ids[rows, slots])
         products[rows, slots] = head.products_at(hidden.index_select(0, rows).to(head.dtype), columns)
     return head.sum_over_ranks(products)
 
 
-def gather_gradients(hidden: Tensor, head: Head, ids: Tensor, upstream: Tensor, out: Gradients) -> None:
+def gather_gradients(plan: Plan, ids: Tensor, upstream: Tensor, out: Gradients) -> None:
     """Adds to `out`, which holds zeros in the accumulator dtype."""
-    for rows, slots in _positions((ids >= 0) & (upstream != 0), hidden):
+    head, hidden, wanted = plan.head, plan.hidden, (ids >= 0) & (upstream != 0)
+    for index in (chunks := _gemm_chunks(plan, wanted)):
+        _add_by_gemm(plan, index, ids.index_select(0, index), upstream.index_select(0, index), out)
+    for rows, slots in () if chunks else _positions(wanted, hidden):
         columns, gradient = head.local_columns(ids[rows, slots]), upstream[rows, slots]
         if out.hidden is not None:
             add_rows_(out.hidden, rows, head.weight_rows(columns).to(head.accumulator).mul_(gradient[:, None]))
         if any(part is not None for part in out.parameters):
             add_selected_columns(head, out.parameters, hidden.index_select(0, rows).to(head.dtype), columns, gradient)
+    out.zero_filled(head)
     if out.hidden is not None:
         head.sum_over_ranks(out.hidden)
+
+
+def _add_by_gemm(plan: Plan, index: Tensor, ids: Tensor, upstream: Tensor, out: Gradients) -> None:
+    columns, absent = _own_columns(plan, ids)
+    upstream, rows, whole = upstream.masked_fill_(absent, 0), plan.rows(index), _whole_rows(plan, len(index)).zero_()
+    size = upstream.new_ones(len(index))
+    if plan.operand_dtype == torch.float16:  # each row's size stays in fp32, or a small one would underflow
+        size = upstream.abs().amax(1).clamp_(min=torch.finfo(size.dtype).tiny)
+        upstream.div_(size[:, None])
+    if whole.is_cpu:
+        whole.scatter_add_(1, columns, upstream)
+    else:  # scatter_add_ uses atomics here
+        whole.index_put_((torch.arange(len(index), device=index.device)[:, None], columns), upstream, accumulate=True)
+    gradient = ProductGradient(target=size, factor=size, shift=size)
+    d_hidden = None if out.hidden is None else torch.zeros_like(rows.hidden, dtype=out.hidden.dtype)
+    for head in plan.tiles():
+        tile = whole[:, head.start : head.start + head.width].to(plan.operand_dtype)
+        block, tile_out = Block(rows, head, plan.workspace), Gradients(d_hidden, out.columns_of(head))
+        add_tile(plan, block, tile, gradient.shift, gradient, tile_out, add=True)
+    if out.hidden is not None and d_hidden is not None:
+        out.hidden.index_copy_(0, index, d_hidden)

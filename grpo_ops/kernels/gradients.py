@@ -36,6 +36,11 @@ class Gradients:
             if part is not None:
                 part.zero_()
 
+    def zero_filled(self, head: Head) -> None:
+        for part in self.parameters:
+            if part is not None and head.filled is not None:
+                part.masked_fill_(head.filled[:, None], 0)
+
 
 def target_term(plan: Plan, rows: Rows, gradient: ProductGradient) -> Tensor:
     """The part of the hidden states' gradient that no tile holds."""

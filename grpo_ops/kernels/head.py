@@ -1,5 +1,6 @@
 """The two sides of the GEMM: the head, and the rows that it scores. Its results, before the tail, are products."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +11,12 @@ from grpo_ops.distributed.shard import Shard
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@functools.cache
+def _zero(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """As an operand, it makes half-precision ones multiply in `dtype` without a pass to cast them."""
+    return torch.zeros(1, dtype=dtype, device=device)
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Head:
     dtype: torch.dtype  # the GEMM's operands are rounded to it
     shard: Shard | None = None  # set when `weights` hold only this rank's part of the vocabulary
     start: int = 0  # index of the first column among this rank's columns
+    filled: Tensor | None = None  # [V] bool: columns whose weights count as 0, and whose bias is a constant
 
     @property
     def width(self) -> int:
@@ -46,8 +54,9 @@ class Head:
         return accumulator_dtype(self.dtype)
 
     def columns(self, start: int, stop: int) -> "Head":
-        bias = None if self.bias is None else self.bias[start:stop]
-        return replace(self, weights=tuple(weight[start:stop] for weight in self.weights), bias=bias, start=start)
+        bias, filled = (None if each is None else each[start:stop] for each in (self.bias, self.filled))
+        weights = tuple(weight[start:stop] for weight in self.weights)
+        return replace(self, weights=weights, bias=bias, start=start, filled=filled)
 
     def split(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """The part of `[..., H]` that belongs to each weight block."""
@@ -65,11 +74,13 @@ class Head:
             return columns.new_zeros((len(columns), self.depth), dtype=self.dtype)
         blocks = [torch.embedding(weight, self._nearest(columns)).to(self.dtype) for weight in self.weights]
         rows = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=-1)
+        if self.filled is not None:
+            rows.masked_fill_(self.filled[self._nearest(columns), None], 0)
         return rows if self.shard is None else rows.masked_fill_(~self.owns(columns)[:, None], 0)
 
     def products_at(self, hidden: Tensor, columns: Tensor) -> Tensor:
         """This rank's products, bias included, of rounded `[n, H]` rows with one column each."""
-        products = self.weight_rows(columns).to(self.accumulator).mul_(hidden).sum(-1)
+        products = torch.addcmul(_zero(self.device, self.accumulator), self.weight_rows(columns), hidden).sum(-1)
         if self.bias is not None and self.width:
             products += self.bias[self._nearest(columns)]
         return products if self.shard is None else products.masked_fill_(~self.owns(columns), 0)

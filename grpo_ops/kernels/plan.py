@@ -20,6 +20,10 @@ _FEWEST_ROWS = 64  # a GEMM with fewer is slow, so a small workspace narrows the
 _BLOCK = 128  # GPU GEMMs work in blocks of this many rows and columns
 
 
+def workspace_bytes(options: KernelOptions, hidden: Tensor) -> int:
+    return options.workspace_bytes or (_CPU_WORKSPACE_BYTES if hidden.is_cpu else _DEVICE_WORKSPACE_BYTES)
+
+
 class Plan:
     def __init__(
         self,
@@ -35,7 +39,7 @@ class Plan:
         self.workspace = Workspace(head.device, route.alignment(head))
         self.operand_dtype = route.operand_dtype(head)
         self._budget_is_default = options.workspace_bytes is None
-        self._budget = options.workspace_bytes or (_CPU_WORKSPACE_BYTES if hidden.is_cpu else _DEVICE_WORKSPACE_BYTES)
+        self._budget = workspace_bytes(options, hidden)
         self._operands = head  # what tiles are cut from
 
         rows, columns = route.tile_shape(head)
@@ -80,6 +84,11 @@ class Plan:
             most -= most % _BLOCK
         return even_slices(count, most, multiple=16)
 
+    def most_whole_rows(self) -> int:
+        """How many rows of products fit, in one buffer and beside a tile in the operand dtype."""
+        row_bytes = self.workspace.padded(self.head.width) * self.head.accumulator.itemsize
+        return min(self._row_tile, self._budget // (row_bytes + self._column_tile * self.operand_dtype.itemsize))
+
     def groups(self, count: int) -> list[list[slice]]:
         """Chunks that go through each tile together, so that one cast of it serves all. Their rows come on top."""
         chunks, most = self.chunks(count, Keep.PROBABILITIES), 1
@@ -119,7 +128,8 @@ class Plan:
     def _casts(self, weight: Tensor) -> list[torch.dtype]:
         """Rounding to the GEMM's dtype comes first, even where the route then multiplies in fp32."""
         chain = weight.dtype, self.head.dtype, self.operand_dtype
-        return [dtype for before, dtype in itertools.pairwise(chain) if dtype != before]
+        casts = [dtype for before, dtype in itertools.pairwise(chain) if dtype != before]
+        return casts or ([] if self.head.filled is None else [weight.dtype])  # filled columns are zeroed in a copy
 
     def _cast_bytes(self, head: Head) -> int:
         return sum(weight.shape[1] * dtype.itemsize for weight in head.weights for dtype in self._casts(weight))
@@ -129,7 +139,7 @@ class Plan:
         for number, weight in enumerate(head.weights):
             for dtype in self._casts(weight):
                 weight = self.workspace.take(f"weight {number}", weight.shape, dtype).copy_(weight)
-            weights.append(weight)
+            weights.append(weight if head.filled is None else weight.masked_fill_(head.filled[:, None], 0))
         return replace(head, weights=tuple(weights))
 
     def rows(self, index: Tensor, target_logits: Tensor | None = None) -> Rows:

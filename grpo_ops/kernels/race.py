@@ -67,7 +67,7 @@ def check_like(route: Route, head: Head, options: KernelOptions) -> None:
     width += head.width % 16  # Triton compiles other code for an odd width
     weights = tuple(_normal(generator, head, width, part.shape[1]).div_(head.depth**0.5) for part in head.weights)
     bias = None if head.bias is None else _normal(generator, head, width).float()
-    head = replace(head, weights=weights, bias=bias, scale=1.0, shard=None)
+    head = replace(head, weights=weights, bias=bias, scale=1.0, shard=None, filled=None)
     hidden = _normal(generator, head, count, head.depth)
     targets = torch.randint(width, (count,), generator=generator, device=head.device)
     rows = Rows(hidden, targets, head.finish_(head.products_at(hidden, targets)), None)

@@ -24,8 +24,8 @@ def order_rows(
     needed: Tensor | None = None,  # [N] bool
 ) -> RowOrder:
     # The device idles until the first GEMM is launched, so each flag is written in place, in few operations.
-    flags = torch.empty((4, count), dtype=torch.bool, device=device)
-    live, front, bad_mask, bad_ids = flags
+    flags = torch.empty((count, 4), dtype=torch.bool, device=device)
+    live, front, bad_mask, bad_ids = flags.T
     if mask is None:
         live.fill_(True)
         bad_mask.zero_()
@@ -37,8 +37,8 @@ def order_rows(
         bad_ids.zero_()
     else:
         torch.logical_and(live, tokens // vocabulary_size, out=bad_ids)  # the quotient is 0 for valid ids alone
-    index = (live.view(torch.int8) + front.view(torch.int8)).argsort(descending=True, stable=True)
-    live_count, front_count, bad_mask_count, bad_id_count = flags.sum(1).tolist()
+    index = flags.view(torch.int32)[:, 0].argsort(descending=True, stable=True)  # a row's flags as one number
+    live_count, front_count, bad_mask_count, bad_id_count = flags.sum(0).tolist()
     if mask is not None and bad_mask_count:
         refuse_mask(mask)
     if tokens is not None and bad_id_count:

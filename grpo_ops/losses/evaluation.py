@@ -1,6 +1,7 @@
 """Assembles the terms into the loss and its derivatives, and says what is known of them before scoring."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,15 +23,45 @@ class Objective:
     policy: formulas.Policy  # this and the rest are for the metrics
     policy_loss: Tensor
     kl: Tensor | None
+    shared: "Shared"
 
 
-def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None) -> Objective:
+@dataclass(frozen=True)
+class Shared:
+    """What a token's derivative takes from other tokens. In a row-local objective, no log-prob changes it."""
+
+    reduction: Tensor
+    steps: int
+    correction: Tensor | None = None  # if it is a sequence's
+    by_sequence: Tensor | None = None  # the derivative through a sequence's ratio
+    by_entropy: Tensor | None = None
+
+
+def evaluate_part(outline: Objective, index: Tensor, logprobs: Tensor, entropy: Tensor) -> Objective:
+    """A row-local objective's derivatives at some unmasked tokens. `outline` is the whole batch's, at any scores."""
+    batch = outline.policy.batch
+    position = index // batch.mask.shape[1], index % batch.mask.shape[1]
+
+    def part(values: Any) -> Any:
+        is_per_token = isinstance(values, Tensor) and values.ndim == 2
+        return values[position][None] if is_per_token else values
+
+    known = {name: part(getattr(batch, name)) for name in ("old_logprobs", "ref_logprobs", "sampler_logprobs")}
+    one_row = replace(batch, advantages=part(batch.token_advantages), cu_seqlens=None, **known)
+    shared = Shared(**{name: part(value) for name, value in vars(outline.shared).items()})
+    return evaluate(one_row.over(logprobs[None], None, batch.dtype), logprobs[None], entropy[None], shared)
+
+
+def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None, shared: Shared | None = None) -> Objective:
     config, policy = batch.config, _policy(batch, batch.select(logprobs))
-    reduction, steps = _reduction(batch)
+    shared = shared or Shared(*_reduction(batch))
+    reduction, steps, correction, by_sequence, by_entropy = vars(shared).values()
     # Terms are finite, so these masks can multiply. Selecting would hide a NaN in an unmasked token.
     weight = reduction
     if policy.correction is not None and config.loss_type != "vespo":
-        weight = weight * policy.correction.per_token
+        if correction is None and corrects_sequences(config):
+            correction = policy.correction.per_token
+        weight = weight * (policy.correction.per_token if correction is None else correction)
     if config.off_policy_mask_threshold is not None:
         weight = weight * _near_the_sampler(policy, config.off_policy_mask_threshold)
     kept = batch.live
@@ -47,22 +78,26 @@ def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None) -> Objectiv
     if term.by_log_ratio is not None and config.importance_sampling_level == "token":
         derivative = derivative.addcmul_(weight, term.by_log_ratio)
     elif term.by_log_ratio is not None:
-        derivative = derivative + _at_sampling_level(batch, weight * term.by_log_ratio)
+        by_sequence = _at_sampling_level(batch, weight * term.by_log_ratio) if by_sequence is None else by_sequence
+        derivative = derivative + by_sequence
     kl = formulas.kl_divergence(policy) if config.beta != 0 else None
     if kl is not None and kl.by_logprob is not None:
         value = value + config.beta * reduction * kl.value
         derivative = derivative + config.beta * reduction * kl.by_logprob
 
     policy_loss = batch.select(value).sum()
-    loss, by_logprobs, by_entropy = policy_loss, batch.select(derivative), None
+    loss, by_logprobs = policy_loss, batch.select(derivative)
     if steps != 1:
         loss, by_logprobs = loss / steps, by_logprobs / steps
     if config.entropy_coef != 0:
         assert entropy is not None
-        by_entropy = kept.to(batch.dtype) * (-config.entropy_coef / batch.accumulation_steps) / kept.sum().clamp(min=1)
+        if by_entropy is None:
+            bonus = -config.entropy_coef / batch.accumulation_steps
+            by_entropy = kept.to(batch.dtype) * bonus / kept.sum().clamp(min=1)
         loss = loss + batch.select(by_entropy * entropy).sum()
     kl_value = None if kl is None else kl.value
-    return Objective(loss, by_logprobs, by_entropy, policy, policy_loss, kl_value)
+    shared = Shared(reduction, steps, correction, by_sequence, by_entropy)
+    return Objective(loss, by_logprobs, by_entropy, policy, policy_loss, kl_value, shared)
 
 
 def may_have_gradient(batch: Batch) -> Tensor:

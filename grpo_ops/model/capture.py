@@ -1,21 +1,21 @@
 """Finds a model's head, and catches the vocabulary GEMM inside the head's own forward."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from grpo_ops._modes import autocast_dtype, gemm_dtype, without_autocast
+from grpo_ops._modes import gemm_dtype
 from grpo_ops._torch_internals import is_plain, native_linear
 from grpo_ops._validation import FLOAT_DTYPES
 from grpo_ops.deferred.defer import defer_linear, defer_opaque
-from grpo_ops.deferred.reporting import Reporter
+from grpo_ops.deferred.reporting import Reporter, Silent
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.wrappers import as_dtensor, is_dtensor, is_gathered
+from grpo_ops.model.replay import Replay, Snapshot, UnderAutocast, has_hidden_code, treats_rows_alike, two_rows
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
@@ -29,46 +29,26 @@ def find_head(model: nn.Module) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
-def vocabulary_size(head: nn.Module) -> int | None:
-    """What the head says its width is. A wrapper or a stack of layers is as wide as its last layer."""
+def vocabulary_sizes(head: nn.Module) -> set[int]:
+    """The widths that the head may have; none if any will do. A stack of layers is as wide as its last."""
     for module in (head, *reversed(list(head.modules()))):
         if isinstance(size := getattr(module, "out_features", None), int):
-            return size
-    return None
-
-
-def has_packed_weights(module: nn.Module) -> bool:
-    tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    return any(tensor.ndim > 0 and tensor.dtype not in FLOAT_DTYPES for tensor in tensors)
-
-
-@dataclass(frozen=True)
-class _Replay:
-    """A head's own code, to be run on a few rows at a time under the autocast state that it first ran in."""
-
-    function: Callable[..., Tensor]
-    autocast_dtype: torch.dtype | None
-
-    @classmethod
-    def of(cls, function: Callable[..., Tensor], hidden: Tensor) -> "_Replay":
-        return cls(function, autocast_dtype(hidden.device))
-
-    def __call__(self, hidden: Tensor, *parameters: Tensor) -> Tensor:
-        dtype, device = self.autocast_dtype, hidden.device
-        with without_autocast(device) if dtype is None else torch.autocast(device.type, dtype):
-            return self.function(hidden, *parameters)
+            # Resizing may leave the attribute behind, and sharding or packing the weight.
+            weights = [each for name, each in module.named_parameters() if name.split(".")[-1] == "weight"]
+            return {size, *[len(weight) for weight in weights[:1] if weight.ndim == 2]}
+    return set()
 
 
 class HeadCapture(TorchFunctionMode):
     """While it is active, a GEMM of `hidden`'s rows with the vocabulary gives deferred logits."""
 
     def __init__(
-        self, hidden: Tensor, width: int | None, options: str, reporter: Reporter, distributed: Sequence[Tensor] = ()
+        self, hidden: Tensor, widths: set[int], options: str, reporter: Reporter, distributed: Sequence[Tensor] = ()
     ) -> None:
         super().__init__()
         self.distributed = distributed  # the head's parameters that are DTensors
         self.leading_shape, self.hidden_size = hidden.shape[:-1], hidden.shape[-1]
-        self.width, self.options, self.reporter = width, options, reporter
+        self.widths, self.options, self.reporter = widths, options, reporter
         self.paused = False
         self.captured: list[DeferredLogits] = []
 
@@ -98,7 +78,7 @@ class HeadCapture(TorchFunctionMode):
         # DoRA also multiplies its adapter by an identity matrix, which only the leading shape tells apart.
         rows = hidden.shape[:-1]
         has_the_rows = rows == self.leading_shape or rows == (self.leading_shape.numel(),)
-        is_wide = weight.ndim == 2 and (self.width is None or weight.shape[0] == self.width)
+        is_wide = weight.ndim == 2 and self._is_wide(weight.shape[0])
         return has_the_rows and is_wide and hidden.dtype in FLOAT_DTYPES and hidden.shape[-1] == weight.shape[1]
 
     def _defer(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -115,34 +95,45 @@ class HeadCapture(TorchFunctionMode):
         """A tensor subclass, such as a quantised weight, defines its own GEMM."""
         if (weight.requires_grad and torch.is_grad_enabled()) or is_gathered(weight):
             return nn.functional.linear(hidden, weight, bias)
-        head = _Replay.of(lambda rows, *bias: nn.functional.linear(rows, weight, *bias), hidden)
+        head = UnderAutocast.of(lambda rows, *bias: nn.functional.linear(rows, weight, *bias), hidden)
         parameters = [] if bias is None else [bias]
         with torch.no_grad():
             sample = head(_first_row(hidden), *parameters)
-        return defer_opaque(head, hidden, parameters, sample, self.options, self.reporter)
+        return defer_opaque(head, hidden, parameters, [weight], sample, self.options, self.reporter)
 
     def call_packed(self, module: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         """Runs a layer with packed weights. If it unpacks them for a plain GEMM, that GEMM is deferred."""
-        if self.paused or hidden.shape[:-1] != self.leading_shape or hidden.numel() == 0:
+        if self.paused or hidden.shape[:-1] != self.leading_shape or hidden.shape[:-1].numel() < 2 or hidden.ndim < 2:
             return forward(hidden)
         if self.distributed or any(is_gathered(parameter) for parameter in module.parameters()):
             return forward(hidden)
-        row = _first_row(hidden)
-        self.paused = True
+        if has_hidden_code(module):
+            return forward(hidden)
+        before, self.paused = Snapshot(module, hidden.device), True
         try:
-            with HeadCapture(row, self.width, self.options, Reporter()):
-                sample = forward(row.detach().requires_grad_(torch.is_grad_enabled()))
+            sample = self._sample_if_replayable(module, forward, hidden)
         finally:
             self.paused = False
-        if is_plainly_deferred(sample) or self.width not in (None, sample.shape[-1]):
+        if sample is None:
+            before.restore()
             return forward(hidden)
-        trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+        replay = Replay(module, hidden.ndim)
+        head, trainable = UnderAutocast.of(replay, hidden), list(replay.trainable.values())
+        return self._note(defer_opaque(head, hidden, trainable, replay.constants, sample, self.options, self.reporter))
 
-        def call(rows: Tensor, *parameters: Tensor) -> Tensor:
-            return torch.func.functional_call(module, dict(zip(trainable, parameters, strict=True)), (rows,))
+    def _sample_if_replayable(self, module: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor | None:
+        """A first call may set the layer up. If a second changes anything, every call does."""
+        rows = two_rows(hidden, mixed=True)
+        with HeadCapture(rows, self.widths, self.options, Silent()):
+            sample = forward(rows)
+        if is_plainly_deferred(sample) or not isinstance(sample, Tensor) or not self._is_wide(sample.shape[-1]):
+            return None
+        between = Snapshot(module, hidden.device)
+        again = forward(two_rows(hidden, mixed=False))
+        return sample if not between.restore() and treats_rows_alike(sample, again) else None
 
-        head = _Replay.of(call, hidden)
-        return self._note(defer_opaque(head, hidden, list(trainable.values()), sample, self.options, self.reporter))
+    def _is_wide(self, width: int) -> bool:
+        return not self.widths or width in self.widths
 
     def _note(self, logits: Any) -> Any:
         if isinstance(logits, DeferredLogits):

@@ -13,7 +13,7 @@ from grpo_ops.distributed.wrappers import unwrapped
 from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.model import overrides
 from grpo_ops.model.capture import find_head
-from grpo_ops.model.overrides import STATE, Override, State
+from grpo_ops.model.overrides import STATE, State
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,6 +45,7 @@ def compile(
     if STATE not in vars(target):
         names = ["forward", *(["generate"] if hasattr(type(target), "generate") else [])]
         overrides.install(target, State({name: vars(target).get(name) for name in names}))
+    overrides.reinstall(target)
     state: State = vars(target)[STATE]
     state.enabled, state.options, state.policy.strict = True, encode(options), strict
     _restore_blocks(state)
@@ -63,14 +64,31 @@ def uncompile(model: Model) -> Model:
             continue
         state.enabled = False
         _restore_blocks(state)
-        # If something has since wrapped the overrides, they stay, and pass calls through.
-        if all(isinstance(vars(module).get(name), Override) for name in state.previous):
-            overrides.remove(module)
+        overrides.remove(module)
     return model
 
 
 def is_compiled(model: nn.Module) -> bool:
     return any(STATE in vars(module) and vars(module)[STATE].enabled for module in model.modules())
+
+
+def policy_within(model: nn.Module) -> nn.Module:
+    """`language_model`, or else the one that `model` holds beside other modules, such as a value head."""
+    _require_module(model)
+    inside = [] if find_head(unwrapped(model)) is not None else _outermost_with_heads(model)
+    found = [each for each in inside if is_compiled(each)] or inside
+    if len(found) > 1 and not is_compiled(model):
+        raise ValueError(
+            f"model is a {type(model).__name__} that holds {len(found)} language models; expected one, or "
+            "grpo_ops.compile on the one that gives the logits"
+        )
+    return found[0] if found else language_model(model)
+
+
+def _outermost_with_heads(module: nn.Module) -> list[nn.Module]:
+    if find_head(module) is not None:
+        return [module]
+    return list(dict.fromkeys(found for child in module.children() for found in _outermost_with_heads(child)))
 
 
 def language_model(model: nn.Module) -> nn.Module:

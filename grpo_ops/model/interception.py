@@ -6,7 +6,7 @@ model. So the head is looked up on each call, and is left untouched between call
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,8 @@ from grpo_ops.deferred.reporting import Reporter
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.deepspeed import without_zero_linear
 from grpo_ops.distributed.wrappers import dtensors_of, unplaced
-from grpo_ops.model.capture import HeadCapture, has_packed_weights, vocabulary_size
+from grpo_ops.model.capture import HeadCapture, vocabulary_sizes
+from grpo_ops.model.replay import Rerouted, has_packed_weights
 
 
 @dataclass
@@ -62,7 +63,7 @@ def _rerouted(module: nn.Module) -> Iterator[None]:
     with _lock:  # threads may share a model
         detour = vars(module).get("forward")
         if not isinstance(detour, _Detour):
-            detour = vars(module)["forward"] = _Detour(module, module.forward, detour is not None)
+            detour = vars(module)["forward"] = _Detour(module.forward, module, detour is not None)
         detour.users += 1
     try:
         yield
@@ -76,9 +77,8 @@ def _rerouted(module: nn.Module) -> Iterator[None]:
 
 
 @dataclass
-class _Detour:
+class _Detour(Rerouted):
     module: nn.Module
-    forward: Callable[..., Any]
     was_overridden: bool
     users: int = 0
 
@@ -96,8 +96,8 @@ class _Detour:
         current.reached_head = True
         if current.decodes and hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled():
             return self.forward(*args, **kwargs)
-        width, distributed = vocabulary_size(self.module), dtensors_of(self.module)
-        capture = current.capture = HeadCapture(hidden, width, current.options, current.reporter, distributed)
+        widths, distributed = vocabulary_sizes(self.module), dtensors_of(self.module)
+        capture = current.capture = HeadCapture(hidden, widths, current.options, current.reporter, distributed)
         try:
             with without_zero_linear(), capture:
                 logits = self._run(capture, hidden, args, kwargs)

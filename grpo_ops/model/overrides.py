@@ -6,15 +6,16 @@ import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from grpo_ops._stored import stored_as
-from grpo_ops._torch_internals import REPLICATE_METHOD, without_dynamo
+from grpo_ops._torch_internals import CALL_METHOD, REPLICATE_METHOD, without_dynamo
 from grpo_ops.deferred.reporting import Reporter
-from grpo_ops.model.capture import find_head, vocabulary_size
+from grpo_ops.model.capture import find_head, vocabulary_sizes
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
 
 STATE = "_grpo_ops"
@@ -69,7 +70,7 @@ def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs
     if forward_pass is not None and not forward_pass.reached_head:
         logits = getattr(output, "logits", output)
         if isinstance(logits, Tensor) and (
-            logits is not output or logits.shape[-1:] == (vocabulary_size(forward_pass.head),)
+            logits is not output or not vocabulary_sizes(forward_pass.head).isdisjoint(logits.shape[-1:])
         ):
             forward_pass.reporter.report(f"{type(model).__name__}.forward", "it computes them without calling its head")
     return output
@@ -90,19 +91,35 @@ def generate(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwarg
 def install(model: nn.Module, state: State) -> None:
     vars(model)[STATE] = state
     vars(model).update({name: Override(model, _FUNCTIONS[name]) for name in state.previous})
-    _guard_copies(model)
+    _guard(model)
+
+
+@without_dynamo
+def is_overridden(model: nn.Module) -> bool:
+    return isinstance(vars(model).get("forward"), Override)
+
+
+def reinstall(model: nn.Module) -> None:
+    """Goes around a `forward` that has replaced ours. That may call ours in turn, which then does nothing more."""
+    if not isinstance(current := vars(model).get("forward"), Override):
+        vars(model)["forward"] = Override(model, forward, replaced=current)
 
 
 def remove(model: nn.Module) -> None:
+    """If something has since wrapped the overrides, they stay, and pass calls through."""
+    if isinstance(current := vars(model).get("forward"), Override) and current.replaced is not None:
+        vars(model)["forward"] = current.replaced
+    if not all(isinstance(vars(model).get(name), Override) for name in vars(model)[STATE].previous):
+        return
     for name, previous in vars(model).pop(STATE).previous.items():
         del vars(model)[name]
         vars(model).update({} if previous is None else {name: previous})
-    for name in _COPY_GUARDS:
+    for name in _GUARDS:
         vars(model).pop(name, None)
 
 
-def _guard_copies(model: nn.Module) -> None:
-    vars(model).update({name: Override(model, function, name) for name, function in _COPY_GUARDS.items()})
+def _guard(model: nn.Module) -> None:
+    vars(model).update({name: Override(model, function, name) for name, function in _GUARDS.items()})
 
 
 def _reduce(model: nn.Module, inner: Callable[..., Any], protocol: int) -> tuple[Any, ...]:
@@ -111,9 +128,9 @@ def _reduce(model: nn.Module, inner: Callable[..., Any], protocol: int) -> tuple
     if len(reduced) < 3 or not isinstance(reduced[2], dict):  # the class's own format
         return reduced
     create, arguments, attributes, *rest = reduced
-    attributes = {name: value for name, value in attributes.items() if name not in _COPY_GUARDS}
+    attributes = {name: value for name, value in attributes.items() if name not in _GUARDS}
     unbound = {
-        name: Override(None, value._function)
+        name: Override(None, value._function, value.__name__, value.replaced)
         for name, value in attributes.items()
         if isinstance(value, Override) and value.__self__ is model
     }
@@ -127,8 +144,16 @@ def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], unboun
     model = create(*arguments)
     for override in unbound:
         override.__self__ = model
-    _guard_copies(model)
+    _guard(model)
     return model
+
+
+@_untraced
+def _call(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Kernel libraries replace an instance's `forward`, ours included."""
+    if is_overridden(model):
+        return inner(*args, **kwargs)
+    return forward(model, inner, *args, **kwargs)
 
 
 def _replicate(model: nn.Module, inner: Callable[..., Any]) -> nn.Module:
@@ -140,40 +165,50 @@ def _replicate(model: nn.Module, inner: Callable[..., Any]) -> nn.Module:
 
 
 _FUNCTIONS = {"forward": forward, "generate": generate}
-_COPY_GUARDS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, REPLICATE_METHOD: _replicate}
+_GUARDS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, REPLICATE_METHOD: _replicate, CALL_METHOD: _call}
 
 
 @stored_as(f"{_STORED}.Override")
 class Override:
     """Acts as a bound method, whose `__func__` accelerate wraps. Unlike a real one, it survives pickling."""
 
-    def __init__(self, model: Any, function: Callable[..., Any], name: str | None = None) -> None:
+    replaced: Any = None  # somebody's later `forward`, which this one calls in place of the original
+
+    def __init__(self, model: Any, function: Callable[..., Any], name: str | None = None, replaced: Any = None) -> None:
         self.__self__, self._function, self.__name__ = model, function, name or function.__name__
+        self.replaced = replaced
+
+    @without_dynamo
+    def _inner(self, model: nn.Module) -> Callable[..., Any]:
+        if self.replaced is None:
+            return original(model, self.__name__)
+        is_method = isinstance(self.replaced, MethodType) and self.replaced.__self__ is self.__self__
+        return MethodType(self.replaced.__func__, model) if is_method else self.replaced
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         if self.__self__ is not None:  # a pickle that does not go through `rebuild`
-            _guard_copies(self.__self__)
+            _guard(self.__self__)
 
     @_untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self.__self__, original(self.__self__, self.__name__), *args, **kwargs)
+        return self._function(self.__self__, self._inner(self.__self__), *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
         # generate() and trainers read it to learn which inputs the model takes.
-        return inspect.signature(original(self.__self__, self.__name__))
+        return inspect.signature(self._inner(self.__self__))
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        name = self.__name__
-        return self._unbound(lambda model: original(model, name))
+        name = self.__name__  # a copy of the model binds this function, which must not keep the original alive
+        return self._unbound(self._inner if self.replaced is not None else lambda model: original(model, name))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """accelerate removes its own wrapper by following this chain, and binds its end to the model."""
         own = getattr(type(self.__self__), self.__name__)
-        if inspect.unwrap(original(self.__self__, self.__name__)) is inspect.unwrap(own):
+        if inspect.unwrap(self._inner(self.__self__)) is inspect.unwrap(own):
             return self._unbound(own.__get__)
         return self.__func__
 

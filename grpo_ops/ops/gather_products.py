@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from grpo_ops.kernels import gather
+from grpo_ops.kernels.torch_route import TorchRoute
 from grpo_ops.ops.groups import HeadArgs, HeadGradients, wanted_of
 from grpo_ops.ops.schema import Derivatives, Trained, opaque_op
 
@@ -10,7 +11,7 @@ from grpo_ops.ops.schema import Derivatives, Trained, opaque_op
 @opaque_op
 def gather_products(head: HeadArgs, ids: Tensor) -> Tensor:
     head.require_same_rows(ids=ids)
-    return gather.gather_products(head.hidden, head.for_kernels(), ids)
+    return gather.gather_products(head.plan(None, None, TorchRoute()), ids)
 
 
 @gather_products.fake
@@ -22,7 +23,7 @@ def _shape(head: HeadArgs, ids: Tensor) -> Tensor:
 def gather_products_backward(head: HeadArgs, ids: Tensor, upstream: Tensor, wanted: list[bool]) -> HeadGradients:
     buffers, out = head.new_gradients(wanted)
     out.zero_parameters()
-    gather.gather_gradients(head.hidden, head.for_kernels(), ids, upstream, out)
+    gather.gather_gradients(head.plan(None, None, TorchRoute()), ids, upstream, out)
     return buffers
 
 

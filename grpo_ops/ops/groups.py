@@ -1,7 +1,7 @@
 """Groups of arguments that several ops share. The loss's own is `losses.batch.Batch`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from grpo_ops.kernels.gradients import Gradients
 from grpo_ops.kernels.head import Head, accumulator_dtype
 from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.kernels.plan import Plan
+from grpo_ops.kernels.route import Route
 from grpo_ops.ops.schema import Trained, Unnamed
 
 
@@ -56,6 +57,9 @@ class HeadArgs:
     dtype: torch.dtype | None  # of the GEMM; None follows autocast, then type promotion
     shard: Shard | None
     options: KernelOptions
+    _: KW_ONLY
+    filled: Tensor | None = None  # [V] bool: columns whose product, bias included, is a constant, as a ban makes it
+    fill_values: Tensor | None = None  # [V]: those constants
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -83,12 +87,20 @@ class HeadArgs:
             require_storage(name, tensor)
         weights = (self.weight,) if self.adapter is None else (self.weight, self.adapter)
         bias = None if self.bias is None else self.bias.to(self.gemm_dtype).to(self.accumulator).contiguous()
-        return Head(weights, bias, self.scale, self.softcap, self.gemm_dtype, self.shard)
+        if self.filled is None:
+            return Head(weights, bias, self.scale, self.softcap, self.gemm_dtype, self.shard)
+        if self.fill_values is None:
+            raise ValueError("fill_values is None; expected a value for each column, since filled is given")
+        filled, values = (
+            each if self.shard is None else self.shard.own_part(each, 0) for each in (self.filled, self.fill_values)
+        )
+        bias = torch.where(filled, values.to(self.accumulator), 0 if bias is None else bias)
+        return Head(weights, bias, self.scale, self.softcap, self.gemm_dtype, self.shard, filled=filled)
 
-    def plan(self, tokens: Tensor | None, row_scale: Tensor | None) -> Plan:
+    def plan(self, tokens: Tensor | None, row_scale: Tensor | None, route: Route | None = None) -> Plan:
         """Check the rows first: a route's first use compiles and tests its kernels."""
         head, options = self.for_kernels(), self.options
-        route = choose_route(head, options)
+        route = route or choose_route(head, options)
         return Plan(hidden=self.hidden, head=head, tokens=tokens, row_scale=row_scale, route=route, options=options)
 
     def require_same_rows(self, **rows: Tensor | None) -> None:

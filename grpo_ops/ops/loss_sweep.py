@@ -1,5 +1,6 @@
 """`grpo_ops::loss_sweep`: the loss and all of its gradients from one pass, for objectives that are row-local."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -14,9 +15,11 @@ from grpo_ops.kernels.statistics import Scores, Upstream
 from grpo_ops.losses import metrics
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.config import needs_entropy
-from grpo_ops.losses.evaluation import Objective, evaluate, is_row_local, may_have_gradient
+from grpo_ops.losses.evaluation import Objective, evaluate, evaluate_part, is_row_local, may_have_gradient
 from grpo_ops.ops.groups import HeadArgs, HeadGradients, refuse_trained_row_scale, wanted_of
 from grpo_ops.ops.schema import Derivatives, Trained, Unnamed, opaque_op
+
+_CHUNKS_EVALUATED_WHOLE = 8  # up to here, picking out a chunk's tokens costs more than evaluating the others too
 
 
 class LossAndGradients(NamedTuple):
@@ -57,11 +60,14 @@ def loss_sweep(
     def objective_of(scores: Scores) -> Objective:
         return evaluate(batch, scores.logprobs.view(tokens.shape), scores.entropy.view(tokens.shape))
 
-    def upstream_of(scores: Scores) -> Upstream:
-        result = objective_of(scores)
-        return Upstream(
-            result.by_logprobs.flatten(), None if result.by_entropy is None else result.by_entropy.flatten()
-        )
+    @functools.cache
+    def outline() -> Objective:
+        return evaluate(batch, batch.zero.expand(tokens.shape), batch.zero.expand(tokens.shape))
+
+    def upstream_of(scores: Scores, index: Tensor) -> Upstream:
+        if tokens.numel() <= _CHUNKS_EVALUATED_WHOLE * len(index):
+            return _slopes(objective_of(scores))[index]
+        return _slopes(evaluate_part(outline(), index, scores.logprobs[index], scores.entropy[index]))
 
     buffers, out = head.new_gradients(wanted)
     keep = Keep.PROBABILITIES if batch.config.entropy_coef == 0 else Keep.LOGITS
@@ -73,6 +79,10 @@ def loss_sweep(
     return LossAndGradients(
         result.loss, measured, logprobs, entropy if with_entropy else entropy.new_empty(0), *buffers
     )
+
+
+def _slopes(result: Objective) -> Upstream:
+    return Upstream(result.by_logprobs.flatten(), None if result.by_entropy is None else result.by_entropy.flatten())
 
 
 def _mark_nan_rows(is_nan: Tensor, out: Gradients) -> None:

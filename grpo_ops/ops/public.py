@@ -11,13 +11,15 @@ from grpo_ops._modes import refuse_forward_mode
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.evaluation import is_row_local
-from grpo_ops.ops.checks import check_ids, check_mask
+from grpo_ops.ops.checks import check_ids
 from grpo_ops.ops.dense_sweep import dense_sweep
 from grpo_ops.ops.gather_products import gather_products
 from grpo_ops.ops.groups import HeadArgs, Targets, wanted_of
 from grpo_ops.ops.loss_sweep import loss_sweep
 from grpo_ops.ops.objective import objective, rows_with_gradient
+from grpo_ops.ops.pending import may_hold_gradient, note_held_gradient
 from grpo_ops.ops.schema import Unnamed, composite_op
+from grpo_ops.ops.support import normalise_over, support_ids
 from grpo_ops.ops.sweep import sweep
 
 
@@ -59,10 +61,12 @@ def linear_grpo_loss(head: HeadArgs, targets: Targets, batch: Batch) -> Loss:
     head, tokens, mask, has_bonus = _flatten(head), targets.tokens, targets.mask, batch.config.entropy_coef != 0
     # A frozen head needs no kept tiles, except that the entropy's gradient cannot be summed ahead of time.
     wants_tiles = set(head.trained) - {"hidden"} or (head.trained and has_bonus)
-    if wants_tiles and targets.support is None and is_row_local(batch) and not head.options.recompute:
+    is_one_pass = wants_tiles and targets.support is None and is_row_local(batch) and not head.options.recompute
+    if is_one_pass and may_hold_gradient(head):
         out = loss_sweep(
             head, tokens, mask, _flat(targets.row_scale), batch, targets.with_entropy, wanted_of(head.trained)
         )
+        note_held_gradient(head, out.loss)
         return Loss(out.loss, out.metrics, out.logprobs, out.entropy)
     needed = rows_with_gradient(tokens, mask, head.accumulator, batch) if targets.support is None else None
     return loss_of_scores(_score(head, targets, needed=needed, with_jacobian=not has_bonus), targets, batch)
@@ -102,7 +106,7 @@ def score_dense(logits: Tensor, targets: Targets, route: str) -> Scored:
         logprobs, entropy, _, _ = dense_sweep(logits, tokens, mask, row_scale, targets.with_entropy, route)
     if ids is not None:
         picked = logits.gather(-1, ids.clamp(min=0)).to(accumulator_dtype(logits.dtype))
-        logprobs = _normalise_over(ids, picked, targets.row_scale)
+        logprobs = normalise_over(ids, picked, targets.row_scale)
     return _scored(targets, logprobs, entropy if targets.with_entropy else None)
 
 
@@ -113,7 +117,7 @@ def _score(head: HeadArgs, targets: Targets, *, needed: Tensor | None, with_jaco
         tokens, mask, row_scale = _flat(targets.tokens), _flat(targets.mask), _flat(targets.row_scale)
         logprobs, entropy, *_ = sweep(head, tokens, mask, row_scale, needed, targets.with_entropy, with_jacobian)
     if ids is not None:
-        logprobs = _normalise_over(ids, _logits_at(head, ids), targets.row_scale)
+        logprobs = normalise_over(ids, _logits_at(head, ids), targets.row_scale)
     return _scored(targets, logprobs, entropy if targets.with_entropy else None)
 
 
@@ -136,29 +140,10 @@ def _flatten(head: HeadArgs) -> HeadArgs:
 def _logits_at(head: HeadArgs, ids: Tensor) -> Tensor:
     products = gather_products(head, ids.reshape(head.hidden.shape[0], ids.shape[-1])).view(ids.shape)
     if head.softcap is None:
-        return products * head.scale
+        return products if head.scale == 1 else products * head.scale
     return head.softcap * torch.tanh(products * (head.scale / head.softcap))
 
 
 def _candidates(targets: Targets, vocabulary_size: int) -> Tensor | None:
-    """`[..., 1 + K]` ids: the target, then the support's other tokens once each. -1 fills the rest and masked rows."""
-    tokens, mask, support = targets.tokens, targets.mask, targets.support
-    if support is None:
-        return None
-    live = torch.ones_like(tokens, dtype=torch.bool) if mask is None else check_mask(mask) != 0
-    target = check_ids(tokens, live, vocabulary_size, "tokens").long()[..., None]
-    others = check_ids(support, live[..., None] & (support != -1), vocabulary_size, "support").long().sort(-1).values
-    repeated = others == torch.cat([target, others], dim=-1)[..., :-1]
-    others = others.masked_fill(repeated | (others == target), -1)
-    return torch.cat([target, others], dim=-1).masked_fill(~live[..., None], -1)
-
-
-def _normalise_over(ids: Tensor, logits: Tensor, row_scale: Tensor | None) -> Tensor:
-    if row_scale is not None:
-        logits = logits * row_scale[..., None].masked_fill(ids[..., :1] < 0, 1)
-    # The lowest finite number stands in for -inf, whose logsumexp has a NaN gradient.
-    lowest = torch.finfo(logits.dtype).min
-    others = logits.masked_fill((ids < 0) | (ids == ids[..., :1]), lowest).clamp(min=lowest).logsumexp(-1)
-    target = logits[..., 0].masked_fill(ids[..., 0] < 0, 0)
-    target = target + torch.where(target == torch.inf, torch.nan, 0)  # an overflow is not certainty
-    return torch.nn.functional.logsigmoid(target - others)
+    support = targets.support
+    return None if support is None else support_ids(targets.tokens, targets.mask, support, vocabulary_size)

@@ -1,7 +1,8 @@
 """Makes a `torch.library` op of an annotated function. This is the one place where arguments travel by position.
 
 A parameter whose type is a dataclass is a group, and stands for its fields. If an earlier group has taken their names,
-they get the parameter's name as a prefix. `Settings` travel as text. Results are a tensor or a `NamedTuple`.
+they get the parameter's name as a prefix. Keyword-only fields go last, so that a group can grow without breaking
+a caller. `Settings` travel as text. Results are a tensor or a `NamedTuple`.
 """
 
 import dataclasses
@@ -49,12 +50,19 @@ class Signature:
         self.parameters = list(parameters)
         self.defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         self.arguments: list[_Argument] = []
+        last: list[_Argument] = []
         for parameter in self.parameters:
             fields = _fields_of(self.types[parameter])
             prefix = f"{parameter}_" if any(argument.name in fields for argument in self.arguments) else ""
             for field, annotation in fields.items() or [(None, self.types[parameter])]:
                 name = parameter if field is None else prefix + field
-                self.arguments.append(_Argument(name, parameter, field, *_describe(annotation)))
+                argument = _Argument(name, parameter, field, *_describe(annotation))
+                if field is not None and self.types[parameter].__dataclass_fields__[field].kw_only:
+                    self.defaults[name] = getattr(self.types[parameter], field)
+                    last.append(argument)
+                else:
+                    self.arguments.append(argument)
+        self.arguments += last
         self.names = [argument.name for argument in self.arguments]
         self._groups = {argument.parameter for argument in self.arguments if argument.field is not None}
 
@@ -112,7 +120,8 @@ class Op(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         parameters = self.signature.parameters
-        given = {**self.signature.defaults, **dict(zip(parameters, args, strict=False)), **kwargs}
+        defaults = {name: value for name, value in self.signature.defaults.items() if name in parameters}
+        given = {**defaults, **dict(zip(parameters, args, strict=False)), **kwargs}
         if len(args) > len(parameters) or set(given) != set(parameters):
             raise TypeError(f"{self.name} got {len(args)} arguments and {list(kwargs)}; expected {parameters}")
         results = self.overload(*self.signature.flatten(given))

@@ -13,7 +13,7 @@ from grpo_ops.ops.groups import HeadArgs, Targets
 from grpo_ops.ops.schema import Op, Signature
 from grpo_ops.passes import steps
 from grpo_ops.passes.declarations import DECLARED, Declaration, Rewrite, rewrites
-from grpo_ops.passes.fold import CannotFold, Folded, apply_declaration, fold
+from grpo_ops.passes.fold import CannotFold, Folded, apply_declaration, fold_for_consumer
 from grpo_ops.passes.graph import emit
 from grpo_ops.passes.terms import Term, node_of
 
@@ -35,7 +35,7 @@ def _call_fused_op(graph: fx.Graph, term: Term, *_: Any) -> Any:
     for prefix, name in zip(prefixes, term.named, strict=False):
         if not isinstance(logits := named[name], Term):
             raise CannotFold(term, f"its argument `{name}` is not deferred")
-        head, row_scale = fold(graph, logits), named.get(f"{prefix}row_scale")
+        head, row_scale = fold_for_consumer(graph, logits), named.get(f"{prefix}row_scale")
         if head.row_scale is not None:
             if f"{prefix}row_scale" not in fused.signature.names:
                 raise CannotFold(term, "it has no argument for a factor that differs between rows")
@@ -80,7 +80,7 @@ def _score(
     graph: fx.Graph, term: Term, logits: Term, tokens: Any, mask: Any, row_scale: Any, support: Any, _: Any
 ) -> Any:
     """A plain call is a sweep that later consumers can share."""
-    if mask is None and row_scale is None and support is None and (head := fold(graph, logits)).source:
+    if mask is None and row_scale is None and support is None and (head := fold_for_consumer(graph, logits)).source:
         swept = _sweep(graph, head, tokens, with_jacobian=True)
         results = _result(graph, swept, LOGPROBS), _result(graph, swept, ENTROPY)
         return emit(graph, as_float64, results) if _was_cast_to_float64(logits, head) else results
@@ -107,7 +107,7 @@ def _pick(graph: fx.Graph, term: Term, logits: Term, tokens: Any, mask: Any) -> 
         if mask is not None:
             raise CannotFold(inner, "expected log_softmax under nll_loss")
         return emit(graph, torch.squeeze, _gather(graph, term, logits, emit(graph, torch.unsqueeze, tokens, -1)), -1)
-    head = fold(graph, inner.operands[0])
+    head = fold_for_consumer(graph, inner.operands[0])
     if mask is None:
         swept = _sweep(graph, head, tokens, with_jacobian=True)
     else:
@@ -120,7 +120,7 @@ def _pick(graph: fx.Graph, term: Term, logits: Term, tokens: Any, mask: Any) -> 
 def _gather(graph: fx.Graph, term: Term, logits: Term, index: Any) -> Any:
     inner = _without_copies(logits)
     normalised = inner.function in (steps.log_softmax, steps.softmax)
-    head = fold(graph, inner.operands[0] if normalised else logits)
+    head = fold_for_consumer(graph, inner.operands[0] if normalised else logits)
     result = _emit_op(graph, public.linear_gather, **head.arguments(graph), ids=index)
     if normalised:
         normaliser = _result(graph, _sweep(graph, head, None, with_jacobian=True), LOGSUMEXP)
@@ -128,9 +128,20 @@ def _gather(graph: fx.Graph, term: Term, logits: Term, index: Any) -> Any:
     return emit(graph, torch.exp, result) if inner.function is steps.softmax else result
 
 
+def column_ids(hidden: Tensor, width: int, columns: Any) -> Tensor:
+    return torch.arange(width, device=hidden.device)[columns].expand(*hidden.shape[:-1], -1)
+
+
+@rewrites(steps.take_columns)
+def _take_columns(graph: fx.Graph, term: Term, logits: Term, columns: Any) -> Any:
+    if not logits.step.width:
+        raise CannotFold(term, "the vocabulary's size is not fixed")
+    return _gather(graph, term, logits, emit(graph, column_ids, logits.hidden.node, logits.step.width, columns))
+
+
 @rewrites(steps.logsumexp)
 def _logsumexp(graph: fx.Graph, term: Term, logits: Term) -> Any:
-    return _result(graph, _sweep(graph, fold(graph, logits), None, with_jacobian=True), LOGSUMEXP)
+    return _result(graph, _sweep(graph, fold_for_consumer(graph, logits), None, with_jacobian=True), LOGSUMEXP)
 
 
 @rewrites(steps.total)
@@ -138,13 +149,15 @@ def _total(graph: fx.Graph, term: Term, summand: Term) -> Any:
     """The spellings of entropy: the sum of p * log p, of p * logits, or of entr(p)."""
     sign, summand = _without_sign(summand)
     if summand.function is torch.special.entr and (logits := _logits_of_probabilities(summand.operands[0])):
-        return _signed(graph, sign, _result(graph, _sweep(graph, fold(graph, logits), None, False), ENTROPY))
+        return _signed(
+            graph, sign, _result(graph, _sweep(graph, fold_for_consumer(graph, logits), None, False), ENTROPY)
+        )
     factors = [_without_sign(factor) for factor in summand.logits] if summand.function is operator.mul else []
     for (first_sign, first), (second_sign, second) in zip(factors, reversed(factors), strict=True):
         logits = _logits_of_probabilities(first)
         of_logprobs = second.function is steps.log_softmax and _without_copies(second.operands[0]) is logits
         if logits is not None and (of_logprobs or second is logits):
-            swept = _sweep(graph, fold(graph, logits), None, with_jacobian=False)
+            swept = _sweep(graph, fold_for_consumer(graph, logits), None, with_jacobian=False)
             result, sign = _result(graph, swept, ENTROPY), -sign * first_sign * second_sign
             if not of_logprobs:
                 result = emit(graph, operator.sub, result, _result(graph, swept, LOGSUMEXP))

@@ -21,7 +21,8 @@ class Declaration:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return {} if self.fused is None else self.fused.signature.defaults
+        defaults = {} if self.fused is None else self.fused.signature.defaults
+        return {name: value for name, value in defaults.items() if name in self.names}
 
 
 DECLARED: dict[Any, Declaration] = {}

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from grpo_ops._nested import map_nested, nested_leaves
 from grpo_ops.ops import public
 from grpo_ops.passes.consumers import hollow_like
-from grpo_ops.passes.graph import Expression, Role, emit, flatten, identity
+from grpo_ops.passes.graph import Expression, emit, flatten, identity
 from grpo_ops.passes.recorder import Logits, Recorder, Storage, Unsupported
 from grpo_ops.passes.rewrite import program_for
 
@@ -76,10 +76,8 @@ class DynamoRecorder(Recorder):
         structure, inputs = flatten(self._operand(logits))
         return program_for(structure).run(inputs, lambda node, args, _: self._add(node.target, args))
 
-    def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any) -> None:
+    def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any, result: Logits) -> None:
         """The view becomes a tensor of its own. Its former relatives are left to the original nodes."""
-        role = Role.FACTOR if not isinstance(factor, Tensor) else Role.ROW_FACTOR if factor.ndim else Role.SCALAR
-        result = self.cast(self.rowwise(function, view, factor, roles=(Role.LOGITS, role)), view.dtype)
         self.outdated.add(view.storage)
         view.storage, view.views = replace(result.storage, like=view.like), ()
 
@@ -116,7 +114,7 @@ def with_nodes(logits: Logits, replacement: Callable[[fx.Node], fx.Node], copies
         if isinstance(value, Expression) and value not in copies:
             copies[value] = replace(value, args=map_nested(value.args, visit))
         elif isinstance(value, Storage) and value not in copies:
-            copies[value] = replace(value, expression=visit(value.expression))
+            copies[value] = replace(value, expression=visit(value.expression), shortcut=None)
         if isinstance(value, (Expression, Storage)):
             return copies[value]
         return replacement(value) if isinstance(value, fx.Node) else value

@@ -14,6 +14,8 @@ from grpo_ops.passes.declarations import DECLARED, rewrites
 from grpo_ops.passes.graph import Role, emit
 from grpo_ops.passes.terms import RowInput, Term, node_of
 
+_MOST_PRODUCTS = 32  # all but the first are copied into one block
+
 
 class CannotFold(Exception):
     def __init__(self, term: Term, reason: str) -> None:
@@ -35,6 +37,9 @@ class Folded:
     softcap: Any = None
     row_scale: Any = None
     adapters: tuple[tuple[Any, Any], ...] = ()  # (hidden, weight) pairs
+    filled: Any = None  # as in `HeadArgs`, and so is the next
+    fill_values: Any = None
+    rounded: Term | None = None  # a sum whose more precise part this rounds, which only a later cast would excuse
 
     @property
     def is_affine(self) -> bool:
@@ -58,8 +63,17 @@ def row_factor(factor: Tensor, hidden: Tensor, dtype: torch.dtype) -> Tensor:
     return factor.to(hidden.device, dtype).expand(*hidden.shape[:-1], 1)[..., 0]
 
 
+def fold_for_consumer(graph: fx.Graph, term: Term) -> Folded:
+    head = fold(graph, term)
+    if head.rounded is not None:
+        raise CannotFold(head.rounded, f"it adds a product that is more precise than the {head.dtype} one")
+    return head
+
+
 def fold(graph: fx.Graph, term: Term) -> Folded:
-    return apply_declaration(graph, term, "the ops have no argument for this step")
+    if "folded" not in term.notes:
+        term.notes["folded"] = apply_declaration(graph, term, "the ops have no argument for this step")
+    return term.notes["folded"]
 
 
 def apply_declaration(graph: fx.Graph, term: Term, otherwise: str) -> Any:
@@ -91,15 +105,21 @@ def _cast(graph: fx.Graph, term: Term, logits: Term, dtype: torch.dtype) -> Fold
     head = fold(graph, logits)
     if torch.promote_types(head.dtype, dtype) != dtype:
         raise CannotFold(term, f"it rounds a {head.dtype} product to {dtype}")
-    return head
+    return replace(head, rounded=None) if dtype == head.dtype else head
 
 
 @rewrites(steps.detach)
 def _detach(graph: fx.Graph, term: Term, logits: Term) -> Folded:
     head = fold(graph, logits)
-    hidden, weight, bias = (node and emit(graph, steps.detach, node) for node in (head.hidden, head.weight, head.bias))
-    adapters = tuple((emit(graph, steps.detach, x), emit(graph, steps.detach, w)) for x, w in head.adapters)
+    hidden, weight, bias = (node and _detached(graph, node) for node in (head.hidden, head.weight, head.bias))
+    adapters = tuple((_detached(graph, x), _detached(graph, w)) for x, w in head.adapters)
     return replace(head, hidden=hidden, weight=weight, bias=bias, adapters=adapters)
+
+
+def _detached(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """The same node each time, so that `_add` sees which products share a weight."""
+    found = (each for each in (node, *node.users) if each.target is steps.detach)
+    return next(found, None) or emit(graph, steps.detach, node)
 
 
 @rewrites(steps.slice_columns)
@@ -107,9 +127,28 @@ def _slice_columns(graph: fx.Graph, term: Term, logits: Term, columns: Any) -> F
     head = fold(graph, logits)
     if head.shard:
         raise CannotFold(term, "it slices a vocabulary that is split over ranks")
-    weight, bias = (node and emit(graph, operator.getitem, node, columns) for node in (head.weight, head.bias))
+    names = "weight", "bias", "filled", "fill_values"
+    sliced = {name: vars(head)[name] and emit(graph, operator.getitem, vars(head)[name], columns) for name in names}
     adapters = tuple((hidden, emit(graph, operator.getitem, block, columns)) for hidden, block in head.adapters)
-    return replace(head, weight=weight, bias=bias, adapters=adapters, source=None)
+    return replace(head, **sliced, adapters=adapters, source=None)
+
+
+def fill_values(mask: Tensor, value: Any, dtype: torch.dtype, scale: float, earlier: Tensor | None) -> Tensor:
+    """The products that give `value` once they are scaled."""
+    values = torch.zeros_like(mask, dtype=dtype).masked_fill(mask, value).to(accumulator_dtype(dtype))
+    largest = torch.finfo(values.dtype).max
+    products = torch.where(values.isinf(), values / scale, (values / scale).clamp(-largest, largest))
+    return products if earlier is None else torch.where(mask, products, earlier)
+
+
+@rewrites(steps.fill_columns)
+def _fill_columns(graph: fx.Graph, term: Term, logits: Term, mask: Any, value: Any) -> Folded:
+    head = fold(graph, logits)
+    if not head.is_affine:
+        raise CannotFold(term, "it follows a tanh, or a factor that differs between rows")
+    values = emit(graph, fill_values, mask, value, term.step.dtype, head.scale, head.fill_values)
+    filled = mask if head.filled is None else emit(graph, operator.or_, head.filled, mask)
+    return replace(head, filled=filled, fill_values=values, source=None)
 
 
 @rewrites(torch.tanh)
@@ -144,7 +183,7 @@ def _scaled(graph: fx.Graph, head: Folded, function: Any, factor: Any) -> Folded
     return replace(head, scale=emit(graph, function, head.scale, factor), softcap=softcap)
 
 
-@rewrites(operator.add)
+@rewrites(operator.add, operator.sub)
 def _add(graph: fx.Graph, term: Term, logits: Term, addend: Any) -> Folded:
     roles = term.step.roles
     if roles[0] is not Role.LOGITS or roles[1] not in (Role.LOGITS, Role.COLUMN):
@@ -153,6 +192,8 @@ def _add(graph: fx.Graph, term: Term, logits: Term, addend: Any) -> Folded:
     other = fold(graph, addend) if roles[1] is Role.LOGITS else None
     if not head.is_affine or (other is not None and not other.is_affine):
         raise CannotFold(term, "it follows a tanh, or a factor that differs between rows")
+    if head.filled is not None or (other is not None and other.filled is not None):
+        raise CannotFold(term, "it follows a write to some columns")
     if other is not None and other.shard not in ("", head.shard):
         raise CannotFold(term, "its operands are split over ranks in different ways")
 
@@ -160,15 +201,30 @@ def _add(graph: fx.Graph, term: Term, logits: Term, addend: Any) -> Folded:
         is_whole = head.shard and (other is None or not other.shard)
         return emit(graph, collectives.own_rows, node, head.shard) if is_whole else node
 
+    scale = head.scale if term.function is operator.add else emit(graph, operator.neg, head.scale)
     if other is None:
         if term.step.dtype != head.dtype:
             raise CannotFold(term, f"its bias is more precise than the {head.dtype} product")
-        return _with_bias(graph, head, emit(graph, operator.truediv, own(addend), head.scale))
-    ratio = emit(graph, operator.truediv, other.scale, head.scale)
-    pairs = ((other.hidden, other.weight), *other.adapters)
-    adapters = tuple((emit(graph, operator.mul, hidden, ratio), own(weight)) for hidden, weight in pairs)
-    head = replace(head, adapters=head.adapters + adapters, source=None)
-    return head if other.bias is None else _with_bias(graph, head, emit(graph, operator.mul, own(other.bias), ratio))
+        return _with_bias(graph, head, emit(graph, operator.truediv, own(addend), scale))
+
+    def as_rounded(node: Any) -> Any:
+        is_coarser = other.dtype.itemsize < head.dtype.itemsize
+        return emit(graph, steps.cast, emit(graph, steps.cast, node, other.dtype), head.dtype) if is_coarser else node
+
+    ratio = emit(graph, operator.truediv, other.scale, scale)
+    blocks = {weight: hidden for hidden, weight in ((head.hidden, head.weight), *head.adapters)}
+    for hidden, weight in ((other.hidden, other.weight), *other.adapters):
+        hidden, weight = emit(graph, operator.mul, as_rounded(hidden), ratio), own(as_rounded(weight))
+        blocks[weight] = emit(graph, operator.add, blocks[weight], hidden) if weight in blocks else hidden
+    if len(blocks) > _MOST_PRODUCTS:
+        raise CannotFold(term, f"it adds up more than {_MOST_PRODUCTS} products")
+    is_finer = torch.promote_types(head.dtype, other.dtype) != head.dtype
+    rounded, hidden = term if is_finer else head.rounded or other.rounded, blocks.pop(head.weight)
+    adapters = tuple((hidden, weight) for weight, hidden in blocks.items())
+    head = replace(head, hidden=hidden, adapters=adapters, source=None, rounded=rounded)
+    if other.bias is None:
+        return head
+    return _with_bias(graph, head, emit(graph, operator.mul, own(as_rounded(other.bias)), ratio))
 
 
 def _with_bias(graph: fx.Graph, head: Folded, bias: Any) -> Folded:

@@ -25,6 +25,7 @@ class Role(enum.Enum):
     LOGITS = enum.auto()
     ROW = enum.auto()  # a tensor that differs between rows
     ROW_FACTOR = enum.auto()  # the same, with one number per row and no gradient
+    TABLE = enum.auto()  # a tensor as wide as the logits, which some of their rows share, such as [B, 1, V]
     COLUMN = enum.auto()  # a [V] tensor
     SCALAR = enum.auto()  # a 0-d tensor with no gradient
     FACTOR = enum.auto()  # a finite number other than 0
@@ -44,6 +45,11 @@ class Step:
     @property
     def name(self) -> str:
         return self.function.__name__.removesuffix(".default").strip("_")
+
+
+def is_narrow(width: int, vocabulary_size: int) -> bool:
+    """Whether this many columns are a selection, like those that `gather` takes, and no longer the logits."""
+    return width <= max(1, vocabulary_size // 4)
 
 
 @dataclass(frozen=True, eq=False)

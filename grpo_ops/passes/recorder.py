@@ -29,6 +29,8 @@ class Storage:
     like: Tensor  # has the shape, strides and dtype, but no data
     requires_grad: bool
     state: Any = None  # the recorder's own
+    # The last step of the view that was last written through, and that view's contents, which may fold.
+    shortcut: tuple[Any, Expression] | None = None
 
 
 @dataclass(eq=False)
@@ -41,6 +43,7 @@ class Logits:
     device: torch.device
     hidden_size: int  # of the widest GEMM in it
     cut: bool = False  # a view that was detached, or made under no_grad
+    last_rows: Any = None  # `like` before the first view that moved the vocabulary: reading computes all of that
 
     @property
     def requires_grad(self) -> bool:
@@ -63,12 +66,25 @@ class Logits:
         """Whether the last dimension is known to be the vocabulary."""
         return all(step.kind is not Kind.VIEW for step, _ in self.views)
 
+    @property
+    def computed(self) -> Tensor:
+        """Has the shape of what reading it would compute."""
+        return self.like if self.has_rows else self.last_rows
+
     def is_last(self, dim: Any) -> bool:
         return type(dim) is int and dim in (-1, self.ndim - 1)
 
+    def whole(self) -> "Logits":
+        """All that this is a view of."""
+        return replace(self, views=(), like=self.storage.like, cut=False, last_rows=None)
+
     def expression(self) -> Expression:
-        expression = self.storage.expression
-        for step, args in self.views:
+        expression, (last_step, contents) = self.storage.expression, self.storage.shortcut or (None, None)
+        for view in self.views:
+            step, args = view
+            if view is last_step and contents is not None:
+                expression = contents
+                continue
             tracked = expression.tracked and step.function is not steps.detach
             expression = Expression(step, (expression, *args), tracked, expression.depth + 1)
         return expression
@@ -96,8 +112,11 @@ class Recorder(ABC):
         """Applies `function` to small tensors."""
 
     @abstractmethod
-    def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any) -> None:
-        """Multiplies or divides, in place, a view that selects some rows of its storage."""
+    def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any, result: Logits) -> None:
+        """Multiplies or divides, in place, a view that selects some rows of its storage. It then equals `result`."""
+
+    def allow_result(self, logits: Logits, width: Any) -> None:  # noqa: B027
+        """Called before a consumer takes `width` numbers from each row."""
 
     def move_to(self, device: torch.device) -> torch.device:
         """The device that logits report after `to(device)`. The work stays on the head's."""
@@ -127,6 +146,8 @@ class Recorder(ABC):
     def rearrange(self, kind: Kind, function: Callable[..., Any], logits: Logits, *args: Any) -> Logits:
         """A view of `logits` wherever torch would make one, else a copy."""
         like = self.infer(function, logits, *args)
+        if like is logits.like:  # such as `flatten` of one dimension, which no_grad does not cut
+            return logits
         width = _known(like.shape[-1]) if like.ndim else 0
         step = Step(function, kind, _shared_roles((logits, *args)), like.dtype, width)
         if not share_memory(like, logits.like):
@@ -139,13 +160,17 @@ class Recorder(ABC):
             raise Unsupported(f"more than {_MAX_DEPTH} operations have been recorded")
         views = (*logits.views, (step, self.capture(args, keep=True)))
         cut = logits.cut or function is steps.detach or not self.grad_enabled
-        return replace(logits, views=views, like=like, cut=cut)
+        last_rows = logits.like if kind is Kind.VIEW and logits.has_rows else logits.last_rows
+        return replace(logits, views=views, like=like, cut=cut, last_rows=last_rows)
 
-    def consume(self, function: Callable[..., Any], *args: Any, dtype: torch.dtype | None = None) -> Any:
+    def consume(
+        self, function: Callable[..., Any], *args: Any, dtype: torch.dtype | None = None, width: Any = 1
+    ) -> Any:
         """Computes a row-wise function of one or more logits. Its declaration says which other arguments are rows."""
         operands = [arg for arg in args if isinstance(arg, Logits)]
         if not all(operand.has_rows and operand.shape[:-1] == operands[0].shape[:-1] for operand in operands):
             raise Unsupported("the logits are no longer rows over the vocabulary")
+        self.allow_result(operands[0], width)
         roles = list(_shared_roles(args))
         for position, name in enumerate(names_of(function)[: len(args)]):
             if name in DECLARED[function].rows and roles[position] is Role.SHARED:
@@ -156,8 +181,8 @@ class Recorder(ABC):
         if target.storage.requires_grad and not (self.grad_enabled and target.requires_grad):
             raise Unsupported("it writes to the logits behind autograd's back")
 
-    def assign(self, target: Logits, result: Logits) -> None:
-        """Makes `result` the contents of `target`, which is not a view."""
+    def assign(self, target: Logits, result: Logits, shortcut: tuple[Logits, Logits] | None = None) -> None:
+        """Makes `result` the contents of `target`, which is not a view. `shortcut` is a view, and what it then is."""
         self.require_writable(target)
         if target.views:
             raise Unsupported("it writes to a view of the logits")
@@ -165,6 +190,7 @@ class Recorder(ABC):
             raise Unsupported("the result does not fit the tensor that it is written to")
         result = self.cast(result, target.dtype)
         target.storage.expression = result.expression()
+        target.storage.shortcut = None if shortcut is None else (shortcut[0].views[-1], shortcut[1].expression())
         target.storage.requires_grad = result.requires_grad
 
     def _new(self, expression: Expression, like: Tensor, device: torch.device, hidden_size: int) -> Logits:

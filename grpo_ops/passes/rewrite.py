@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from grpo_ops._settings import decode
@@ -13,7 +14,7 @@ from grpo_ops.passes.chunked import RowFunction, run_in_chunks
 from grpo_ops.passes.consumers import fuse
 from grpo_ops.passes.declarations import DECLARED
 from grpo_ops.passes.fold import CannotFold
-from grpo_ops.passes.graph import Kind, Role, Runnable, Step, Structure, emit, substitute, to_graph
+from grpo_ops.passes.graph import Kind, Role, Runnable, Step, Structure, emit, is_narrow, substitute, to_graph
 from grpo_ops.passes.terms import RowInput, Term, TermReader, node_of, walk, write
 
 
@@ -43,16 +44,12 @@ def rewrite(recorded: fx.Graph) -> Program:
             graph.output(_materialised(graph, args[0]))
             continue
         step: Step = node.meta["step"]
-        if step.function is steps.materialised or step.kind is Kind.VIEW or not _reads_terms(step, args):
+        if step.kind is Kind.VIEW or not _reads_terms(step, args):
             values[node] = emit(graph, step.function, *(_materialised(graph, arg) for arg in args))
         elif step.kind is not Kind.CONSUMER:
             values[node] = reader.read(step, args, node.name)
         else:
-            consumer = reader.read(step, args, node.name)
-            try:
-                values[node] = fuse(graph, consumer)
-            except CannotFold as error:
-                values[node], refusal = _in_chunks(graph, consumer), str(error)
+            values[node], refusal = _consume(graph, reader.read(step, args, node.name))
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users:
             graph.erase_node(node)
@@ -63,8 +60,27 @@ def _reads_terms(step: Step, args: tuple[Any, ...]) -> bool:
     return all(isinstance(arg, Term) for arg, role in zip(args, step.roles, strict=True) if role is Role.LOGITS)
 
 
+def _consume(graph: fx.Graph, consumer: Term) -> tuple[Any, str | None]:
+    try:
+        return fuse(graph, consumer), None
+    except CannotFold as error:
+        return _in_chunks(graph, consumer), str(error)
+
+
 def _materialised(graph: fx.Graph, value: Any) -> Any:
-    return write(graph, value, {}) if isinstance(value, Term) else value
+    """A slice of a few columns is computed as a consumer, so that the columns beside it never are in full."""
+    if not isinstance(value, Term):
+        return value
+    written: dict[Any, Any] = {}
+    for term in walk(value):
+        if term.function is steps.slice_columns and is_narrow(term.step.width, _widest(term)):
+            step = replace(term.step, function=steps.take_columns, kind=Kind.CONSUMER)
+            written[term] = _consume(graph, Term(step, term.operands, term.name))[0]
+    return write(graph, value, written)
+
+
+def _widest(term: Term) -> int:
+    return max(each.step.width for each in walk(term))
 
 
 def _in_chunks(graph: fx.Graph, consumer: Term) -> Any:
@@ -87,6 +103,7 @@ def _chunk(graph: fx.Graph, consumer: Term, mask: fx.Node | None) -> fx.Node:
     terms = walk(consumer)
     operands = [operand for term in terms for operand in term.operands]
     rows = list(dict.fromkeys([consumer.hidden, *(operand for operand in operands if isinstance(operand, RowInput))]))
+    operands += [row.table for row in rows]
     shared = list(dict.fromkeys(operand for operand in operands if isinstance(operand, fx.Node)))
     body = fx.Graph()
     placeholders: dict[Any, Any] = {}
@@ -96,6 +113,7 @@ def _chunk(graph: fx.Graph, consumer: Term, mask: fx.Node | None) -> fx.Node:
         placeholders[leaf].meta["input"] = number
     body.output(write(body, consumer, placeholders))
     # Each step's result may be saved for the backward pass, which needs about two more rows at a time.
-    row_bytes = 4 * max(term.step.width for term in terms) * (len(terms) + 1)
+    itemsize = 8 if any(term.step.dtype == torch.float64 for term in terms) else 4
+    row_bytes = itemsize * _widest(consumer) * (len(terms) + 1)
     function = RowFunction(Runnable(body), len(rows), row_bytes, consumer.options)
     return emit(graph, run_in_chunks, function, mask, *(row.node for row in rows), *shared)

@@ -23,11 +23,6 @@ def opaque_head(head: Callable[..., Tensor], hidden: Tensor, options: str, *para
     return head(hidden, *parameters)
 
 
-def materialised(logits: Tensor) -> Tensor:
-    """Logits that exist in full."""
-    return logits
-
-
 def cast(logits: Tensor, dtype: torch.dtype) -> Tensor:
     return logits.to(dtype)
 
@@ -44,10 +39,28 @@ def slice_columns(logits: Tensor, columns: slice) -> Tensor:
     return logits[..., columns]
 
 
-def fill_columns(logits: Tensor, columns: Any, value: Any) -> Tensor:
-    filled = logits.clone()
-    filled[..., columns] = value
-    return filled
+def only_column(logits: Tensor) -> Tensor:
+    return logits[..., 0]
+
+
+def take_columns(logits: Tensor, columns: Any) -> Tensor:
+    return logits[..., columns]
+
+
+def fill_columns(logits: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return logits.masked_fill(mask, value)
+
+
+def put_columns(logits: Tensor, columns: Any, values: Tensor) -> Tensor:
+    written = logits.clone()
+    written[..., columns] = values
+    return written
+
+
+def column_mask(width: int, columns: Any, device: torch.device) -> Tensor:
+    mask = torch.zeros(width, dtype=torch.bool, device=device)
+    mask[columns] = True
+    return mask
 
 
 def log_softmax(logits: Tensor) -> Tensor:

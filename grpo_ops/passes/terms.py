@@ -1,9 +1,10 @@
 """Finding: reads a graph as a tree of row-wise terms, with every row selection moved down to the tree's leaves."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from grpo_ops.passes.declarations import names_of
@@ -18,6 +19,7 @@ class RowInput:
 
     node: fx.Node  # in the new graph, with the selections applied
     selections: tuple[Selection, ...] = ()
+    table: fx.Node | None = None  # if set, `node` numbers the rows of this, which are too wide to repeat
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class Term:
     step: Step
     operands: tuple[Any, ...]  # Terms, RowInputs, and what all rows share
     name: str  # of its node in the recorded graph
+    notes: dict[str, Any] = field(default_factory=dict)  # what an analysis has found, so that it runs once
 
     @property
     def function(self) -> Any:
@@ -65,6 +68,14 @@ def expand_rows(operand: Tensor, hidden: Tensor) -> Tensor:
     return operand.expand(*hidden.shape[:-1], operand.shape[-1])
 
 
+def number_rows(table: Tensor, hidden: Tensor) -> Tensor:
+    return expand_rows(torch.arange(table.shape[:-1].numel(), device=table.device).view(*table.shape[:-1], 1), hidden)
+
+
+def look_up_rows(table: Tensor, numbers: Tensor) -> Tensor:
+    return table.flatten(0, -2)[numbers[..., 0]]
+
+
 class TermReader:
     """Writes the row selections, and nothing else, into `graph`."""
 
@@ -82,6 +93,8 @@ class TermReader:
                 if first is not None and step.kind is Kind.ROWWISE:
                     arg = emit(self.graph, expand_rows, arg, first.hidden.node)
                 arg = RowInput(arg)
+            elif role is Role.TABLE and first is not None:
+                arg = RowInput(emit(self.graph, number_rows, arg, first.hidden.node), table=arg)
             operands.append(arg)
         return Term(step, tuple(operands), name)
 
@@ -93,22 +106,21 @@ class TermReader:
         if key not in self._selected:
             if isinstance(value, RowInput):
                 node = emit(self.graph, step.function, value.node, *args)
-                self._selected[key] = RowInput(node, (*value.selections, selection))
+                self._selected[key] = RowInput(node, (*value.selections, selection), value.table)
             else:
                 operands = tuple([self._select(operand, selection) for operand in value.operands])
                 self._selected[key] = Term(value.step, operands, value.name)
         return self._selected[key]
 
 
-def write(graph: fx.Graph, term: Term, written: dict[Any, Any]) -> fx.Node:
-    """Adds the term's steps to `graph`. `written` maps the terms and leaves that are already there."""
-    if term not in written:
-        args = [
-            write(graph, operand, written) if isinstance(operand, Term) else written.get(operand, node_of(operand))
-            for operand in term.operands
-        ]
-        written[term] = emit(graph, term.function, *args)
-    return written[term]
+def write(graph: fx.Graph, value: Any, written: dict[Any, Any]) -> Any:
+    """Adds a term's steps to `graph`. `written` maps the terms and leaves that are already there."""
+    if isinstance(value, Term) and value not in written:
+        written[value] = emit(graph, value.function, *(write(graph, operand, written) for operand in value.operands))
+    node = written.get(value, node_of(value))
+    if isinstance(value, RowInput) and value.table is not None:
+        return emit(graph, look_up_rows, written.get(value.table, value.table), node)
+    return node
 
 
 def walk(term: Term) -> list[Term]:

@@ -48,10 +48,9 @@ class Walk:
                 elif function is not None:
                     with self.graph.inserting_before(node):
                         (self._visit_size if function in _SIZES else self._visit)(node, function)
-        self._remove_unused()
         if not self.keeps_outputs:
             self._return_operands()
-            self._remove_unused()
+        self._remove_unused()
         self._warn_of_materialised_logits()
         self.module.recompile()
 
@@ -229,7 +228,7 @@ def _tensors(nodes: Any) -> list[Tensor]:
 
 
 def _is_wide(head: fx.Node) -> bool:
-    return statically_known_true(
+    return head.op != "placeholder" and statically_known_true(
         _tensors(head)[0].shape[-1] > _VOCABULARY_RATIO * _tensors(head.all_input_nodes)[0].shape[-1]
     )
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import inspect
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,11 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from grpo_ops import _validation as validation
+from grpo_ops._nested import map_nested
 from grpo_ops._settings import encode
 from grpo_ops.deferred.reporting import Reporter
+from grpo_ops.distributed.wrappers import unwrapped
 from grpo_ops.model.capture import find_head
-from grpo_ops.model.compile import is_compiled, language_model
+from grpo_ops.model.compile import policy_within
 from grpo_ops.model.interception import ForwardPass, intercepting
+from grpo_ops.model.overrides import STATE, is_overridden
 from grpo_ops.trainer.checkpointing import gradients_through_checkpoints
 from grpo_ops.trainer.layout import Layout
 
@@ -33,16 +37,18 @@ def completion_forward(
     *,
     prompt_attention_mask: Tensor | None = None,
     completion_attention_mask: Tensor | None = None,
+    align: Collection[str | int] = (),
     **model_inputs: Any,
 ) -> Any:
     """Runs `model` on prompts and completions, each row as if it were alone.
 
     Args:
-        model: A causal language model, compiled or not, or a wrapper around one.
+        model: A causal language model, compiled or not, or a module that holds one.
         prompt_ids: `[B, P]`, padded on either side.
         completion_ids: `[B, T]`.
         prompt_attention_mask: `[B, P]`, 0 on padding.
         completion_attention_mask: `[B, T]`, 0 on padding. Tokens that only the loss ignores stay 1.
+        align: Other outputs to return as `[B, T, ...]`, like the logits: `["values"]`, or `["hidden_states"]`.
         model_inputs: Passed on. Those with an entry for each token move with their tokens.
 
     Returns:
@@ -57,24 +63,30 @@ def completion_forward(
         _mask_for("prompt_attention_mask", prompt_attention_mask, prompt_ids),
         _mask_for("completion_attention_mask", completion_attention_mask, completion_ids),
     )
-    return forward_in_layout(model, torch.cat([prompt_ids, completion_ids], dim=1), layout, model_inputs)
+    if isinstance(align, str) or not isinstance(align, Collection):
+        raise TypeError(f"align is {align!r}; expected a list of the outputs' names")
+    return forward_in_layout(model, torch.cat([prompt_ids, completion_ids], dim=1), layout, model_inputs, align)
 
 
-def forward_in_layout(model: nn.Module, input_ids: Tensor, layout: Layout, model_inputs: dict[str, Any]) -> Any:
-    inner: Any = language_model(model)
+def forward_in_layout(
+    model: nn.Module, input_ids: Tensor, layout: Layout, model_inputs: dict[str, Any], align: Collection[Any] = ()
+) -> Any:
+    inner: Any = policy_within(model)
     base = inner.get_base_model() if hasattr(inner, "get_base_model") else inner  # PEFT's forward takes anything
-    parameters = inspect.signature(type(base).forward).parameters
+    called = base if unwrapped(model) is inner else unwrapped(model)
+    parameters = inspect.signature(type(called).forward).parameters
     takes_any = hasattr(base, "config") and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
     inputs = layout.inputs(input_ids, model_inputs)
     input_ids = inputs.pop("input_ids")
     if "use_cache" in parameters or takes_any:
         inputs.setdefault("use_cache", False)
-    if ("attention_mask" in parameters or takes_any) and _needs_mask(base, inputs):
+    is_required = "attention_mask" in parameters and parameters["attention_mask"].default is inspect.Parameter.empty
+    if ("attention_mask" in parameters or takes_any) and (is_required or _needs_mask(base, inputs)):
         inputs["attention_mask"] = layout.attention_mask
     with _deferring(inner), gradients_through_checkpoints(base):
         output = model(input_ids=input_ids, **inputs) if "input_ids" in parameters else model(input_ids, **inputs)
-    return _with_completion_logits(output, layout)
+    return _aligned(SimpleNamespace(logits=output) if isinstance(output, Tensor) else output, layout, align)
 
 
 def _check_ids(prompt_ids: Tensor, completion_ids: Tensor) -> None:
@@ -108,24 +120,39 @@ def _needs_mask(model: nn.Module, inputs: dict[str, Any]) -> bool:
 
 
 def _deferring(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    head = find_head(model)
-    if head is None or is_compiled(model):
+    """A compiled model defers by itself, unless a wrapper goes around both its `forward` and its call."""
+    states = [vars(module)[STATE] for module in model.modules() if STATE in vars(module)]
+    state, head = next((state for state in states if state.enabled), None), find_head(model)
+    if head is None or (state is not None and any(map(is_overridden, model.modules()))):
         return contextlib.nullcontext()
-    return intercepting(ForwardPass(head, encode(None), Reporter()))
+    settings = (encode(None), Reporter()) if state is None else (state.options, state.policy)
+    return intercepting(ForwardPass(head, *settings))
 
 
-def _with_completion_logits(output: Any, layout: Layout) -> Any:
-    if isinstance(output, Tensor):
-        output = SimpleNamespace(logits=output)
-    logits = output.get("logits") if isinstance(output, MutableMapping) else getattr(output, "logits", None)
-    if not isinstance(logits, Tensor):
+def _aligned(output: Any, layout: Layout, others: Collection[Any]) -> Any:
+    """`output` with its logits, and the fields named in `others`, at the positions that predict the completions."""
+    is_tuple = type(output) in (tuple, list)
+
+    def field(name: Any) -> Any:
+        if is_tuple:
+            return output[name] if isinstance(name, int) and -len(output) <= name < len(output) else None
+        return output.get(name) if isinstance(output, MutableMapping) else getattr(output, str(name), None)
+
+    first = (
+        next((at for at, each in enumerate(output) if getattr(each, "ndim", 0) == 3), None) if is_tuple else "logits"
+    )
+    if not isinstance(field(first), Tensor):
         raise TypeError(f"model returned a {type(output).__name__}; expected the logits, or an output with `logits`")
-    logits = layout.completions(logits)
-    if isinstance(output, MutableMapping):
-        output["logits"] = logits
-    elif hasattr(output, "_replace"):
-        output = output._replace(logits=logits)
-    else:
-        output = copy.copy(output)
-        object.__setattr__(output, "logits", logits)  # it may be a frozen dataclass
-    return output
+    if missing := [name for name in others if field(name) is None]:
+        raise ValueError(f"align holds {missing}; expected names, or positions in a tuple, that the model's output has")
+    fields = {name: map_nested(field(name), functools.partial(layout.completions, name=name)) for name in others}
+    fields[first] = layout.completions(field(first), "logits")
+    if hasattr(output, "_replace"):
+        return output._replace(**fields)
+    result = list(output) if is_tuple else output if isinstance(output, MutableMapping) else copy.copy(output)
+    for name, value in fields.items():
+        if isinstance(result, (list, MutableMapping)):
+            result[name] = value
+        else:
+            object.__setattr__(result, name, value)  # it may be a frozen dataclass
+    return type(output)(result) if is_tuple else result

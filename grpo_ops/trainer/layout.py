@@ -23,10 +23,16 @@ class Layout:
     live: Tensor  # [B, width] bool
     predictors: Tensor  # [B, T]: the position, in the flattened inputs, whose logits predict each completion token
     prompt_width: int
+    moves: bool = True
 
     @classmethod
-    def of(cls, prompt_mask: Tensor, completion_mask: Tensor, multiple: int = 1) -> "Layout":
-        """As wide as the longest row, rounded up to `multiple` where the batch has that many columns."""
+    def of(
+        cls, prompt_mask: Tensor, completion_mask: Tensor, multiple: int = 1, *, needs_prompts: bool = True
+    ) -> "Layout":
+        """As wide as the longest row, rounded up to `multiple` where the batch has that many columns.
+
+        Without `needs_prompts`, a batch in which some token is predicted from padding stays as it is.
+        """
         mask, prompt_width = torch.cat([prompt_mask, completion_mask], dim=1), prompt_mask.shape[1]
         live = mask != 0
         lengths, unprompted = live.sum(1), live[:, prompt_width:].any(1) & ~live[:, :prompt_width].any(1)
@@ -36,6 +42,9 @@ class Layout:
         if bad_mask:
             name = "prompt_attention_mask" if bad_prompt_mask else "completion_attention_mask"
             raise ValueError(f"{name} holds {mask[not_binary][0].item()}; expected only 0 and 1")
+        if lacks_prompt and not needs_prompts:
+            columns = torch.arange(mask.numel(), device=mask.device).view(mask.shape)
+            return cls(columns % mask.shape[1], live, columns[:, prompt_width - 1 : -1], prompt_width, moves=False)
         if lacks_prompt:
             row = int(unprompted.nonzero()[0])
             raise ValueError(f"prompt_attention_mask is all 0 in row {row}; expected a token to predict the next from")
@@ -55,16 +64,19 @@ class Layout:
         """What the model is given, from `[B, P + T]` ids and the caller's other inputs."""
         return {"input_ids": self._move(input_ids), **{name: self._move_input(name, others[name]) for name in others}}
 
-    def completions(self, logits: Tensor) -> Tensor:
-        """`[B, T, V]`, from the logits of `inputs`."""
-        rows, width = self.live.shape
-        if logits.ndim != 3 or len(logits) != rows or logits.shape[1] < width:
-            raise ValueError(f"model returned logits of shape {tuple(logits.shape)}; expected [{rows}, {width}, V]")
-        positions, soft_prompt = self.predictors.to(logits.device), logits.shape[1] - width
-        return logits[positions // width, positions % width + soft_prompt]
+    def completions(self, values: Any, name: Any) -> Tensor:
+        """`[B, T, ...]`, from an output of the model for `inputs`."""
+        (rows, width), shape = self.live.shape, tuple(getattr(values, "shape", ()))
+        expected = f"[{rows}, {width}, {'V' if name == 'logits' else '...'}]"
+        if len(shape) < 2 or shape[0] != rows or shape[1] < width or (name == "logits" and len(shape) != 3):
+            raise ValueError(f"model returned {name} of shape {shape}; expected {expected}")
+        positions, soft_prompt = self.predictors.to(values.device), shape[1] - width
+        return values[positions // width, positions % width + soft_prompt]
 
     def _move(self, values: Tensor, padding: int = 0) -> Tensor:
         """`[B, P + T, ...]` to `[B, width, ...]`."""
+        if not self.moves:
+            return values
         source, live = self.source.to(values.device), self.live.to(values.device)
         rows = torch.arange(len(source), device=values.device)[:, None]
         return values[rows, source].masked_fill(~live.view(*live.shape, *[1] * (values.ndim - 2)), padding)

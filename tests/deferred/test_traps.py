@@ -212,6 +212,66 @@ class SumOfCubes(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0].square() * gradient[..., None]
 
 
+class DoubledInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        ctx.mark_dirty(logits)
+        return logits.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient  # not the true derivative, so that skipping it shows
+
+
+def function_that_writes_to_a_view(logits):
+    DoubledInPlace.apply(logits[:, :-1])
+    return scored(logits)
+
+
+def function_that_writes_to_the_parent(logits):
+    view = logits[:, 1:]
+    written = DoubledInPlace.apply(logits)
+    return view.logsumexp(-1) + written.logsumexp(-1)[:, :-1] + SumOfCubes.apply(view)
+
+
+def functions_that_write_twice(logits):
+    first = DoubledInPlace.apply(logits[0])
+    DoubledInPlace.apply(logits[:, 2:])
+    return scored(logits) + first.logsumexp(-1)
+
+
+def checkpoint_that_builds(logits):
+    return checkpoint(lambda logits: scored(logits) + logits.sort().values[..., 3], logits, use_reentrant=False)
+
+
+def checkpoint_that_builds_some_rows(logits):
+    return checkpoint(lambda: logits[0].sort().values * logits.sin()[1] + scored(logits).sum(), use_reentrant=False)
+
+
+def built_after_a_checkpoint(logits):
+    fused = checkpoint(lambda logits: scored(logits / 2), logits, use_reentrant=False)
+    logits.detach().numpy()
+    return fused + logits.sort().values[..., 3]
+
+
+def built_between_checkpoints(logits):
+    first = checkpoint(scored, logits, use_reentrant=False)
+    return first + logits.sort().values[..., 3] + checkpoint(scored, logits[:, :], use_reentrant=False)
+
+
+def retained_for_a_view_of_a_view(logits):
+    outer = logits[:, 1:]
+    inner = outer[0]
+    outer.retain_grad()
+    (inner.logsumexp(-1).sum() + SumOfCubes.apply(outer).sum() + scored(logits).sum()).backward(retain_graph=True)
+    return outer.grad
+
+
+def gradient_of_the_built_term_alone(logits):
+    fused, built = scored(logits), logits.sort().values.square().sum()
+    return torch.autograd.grad(built, logits, retain_graph=True)[0] + fused[..., None]
+
+
 def function_that_returns_logits(logits):
     return scored(Reverse.apply(logits) / 2) + scored(logits)
 
@@ -300,6 +360,15 @@ def learned_temperature(logits):
         function_that_returns_logits,
         function_that_consumes_logits,
         function_after_a_write,
+        function_that_writes_to_a_view,
+        function_that_writes_to_the_parent,
+        functions_that_write_twice,
+        checkpoint_that_builds,
+        checkpoint_that_builds_some_rows,
+        built_after_a_checkpoint,
+        built_between_checkpoints,
+        retained_for_a_view_of_a_view,
+        gradient_of_the_built_term_alone,
         reentrant_checkpoint,
         non_reentrant_checkpoint,
         metric_that_builds_under_no_grad,
@@ -326,6 +395,41 @@ def test_the_gradient_of_fused_logits_is_refused_not_none():
     logits = defer_logits(*head())
     with pytest.raises(RuntimeError, match="retain_grad"):
         torch.autograd.grad(scored(logits).sum(), logits, allow_unused=True)
+
+
+def gradient_of_both_terms(logits):
+    return torch.autograd.grad(scored(logits).sum() + logits.sort().values.sum(), logits)
+
+
+def backward_of_both_terms(logits):
+    (scored(logits[:, :]).sum() + logits.sort().values.sum()).backward(inputs=[logits])
+
+
+def retained_after_a_scale(logits):
+    logits / 0.7
+    logits.retain_grad()
+
+
+def retained_after_a_function(logits):
+    cubes = SumOfCubes.apply(logits)
+    logits.retain_grad()
+    cubes.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "use", [gradient_of_both_terms, backward_of_both_terms, retained_after_a_scale, retained_after_a_function]
+)
+def test_a_part_of_the_logits_gradient_is_never_given_for_the_whole(use):
+    with pytest.raises(RuntimeError, match=r"call retain_grad\(\) on them before using them"):
+        use(defer_logits(*head()))
+
+
+def test_a_hook_never_gets_a_part_of_the_gradient():
+    logits, calls = defer_logits(*head()), []
+    loss = scored(logits).sum() + logits.sort().values.sum()
+    logits.register_hook(calls.append)
+    loss.backward()
+    assert calls == [None]
 
 
 def test_autocast_and_grad_mode_are_those_of_the_head(strict):

@@ -83,7 +83,8 @@ def test_sampler_logprobs_candidates_and_tool_tokens(checkpoint, tmp_path, setti
 
 
 @pytest.mark.parametrize(
-    ("model_type", "overrides"), [("granitemoehybrid", {"num_local_experts": 0}), ("glm4_moe", {})]
+    ("model_type", "overrides"),
+    [("granitemoehybrid", {"num_local_experts": 0}), ("glm4_moe", {}), ("qwen3_moe", {"decoder_sparse_step": 99})],
 )
 def test_auxiliary_loss_of_models_that_compute_none(checkpoint, tmp_path, model_type, overrides):
     if not hasattr(transformers.CONFIG_MAPPING[model_type](), "output_router_logits"):
@@ -151,6 +152,15 @@ def test_learned_positions_start_at_each_prompt(checkpoint, tmp_path):
     logprobs, _, _ = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, 7, batch_size=2)
     expected = logprobs_alone(trainer.model, rows)
     torch.testing.assert_close(logprobs[inputs["completion_mask"] != 0].double(), expected, rtol=0, atol=2e-5)
+
+
+def test_whole_rows_padded_on_the_left(checkpoint, tmp_path):
+    ids, mask = torch.randint(10, 150, (3, 9)), (torch.arange(9) >= torch.tensor([[0], [2], [5]])).long()
+    expected, found = (
+        trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, 6, compute_entropy=True)[:2]
+        for trainer in (in_training(base, checkpoint(), tmp_path) for base in (trl.GRPOTrainer, GRPOTrainer))
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
 
 
 def test_pad_to_multiple_of_rounds_the_packed_width(checkpoint, tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import types
 
 import pytest
 import torch
@@ -179,7 +180,7 @@ TAILS = {
     "vocabulary slice": (lambda logits: logits[..., :90].float(), True),
     "added bias": (lambda logits: logits * 2 + torch.arange(101.0).view(1, -1).sin(), True),
     "tensor scale": (lambda logits: logits * torch.tensor(1.7), True),
-    "banned columns": (ban_columns, False),
+    "banned columns": (ban_columns, True),
     "clamp": (lambda logits: logits.clamp(-0.5, 0.5), False),
     "two caps": (lambda logits: (logits.tanh() * 3).tanh(), False),
     "normalised": (lambda logits: logits - logits.amax(-1, keepdim=True), False),
@@ -198,6 +199,44 @@ def test_tails(name):
     assert_same_scores(actual, expected, 1e-2 if name == "rounded" else 1e-5)
     assert log.calls["grpo_ops::sweep"] == folds
     assert ("Not folded: nothing" in str(grpo_ops.explain(model, **inputs))) == folds
+
+
+@pytest.mark.parametrize("calls_the_earlier_one", [False, True])
+def test_a_forward_that_is_replaced_after_compile(llama, calls_the_earlier_one):
+    model, inputs = llama
+    expected, ids = model(**inputs).logits.logsumexp(-1), inputs["input_ids"]
+    earlier = grpo_ops.compile(model, strict=True).forward
+
+    def replacement(self, input_ids, **others):
+        output = (earlier if calls_the_earlier_one else type(self).forward.__get__(self))(input_ids, **others)
+        output.logits = output.logits * 1
+        return output
+
+    def check(logits):
+        assert isinstance(logits, grpo_ops.DeferredLogits)
+        torch.testing.assert_close(logits.logsumexp(-1), expected)
+        with pytest.raises(RuntimeError, match="strict=True"):
+            logits.sort()
+
+    model.forward = method = types.MethodType(replacement, model)
+    check(model(**inputs).logits)
+    assert isinstance(grpo_ops.completion_forward(model, ids[:, :3], ids[:, 3:]).logits, grpo_ops.DeferredLogits)
+    check(grpo_ops.compile(model, strict=True).forward(**inputs).logits)
+    assert type(grpo_ops.uncompile(model)(**inputs).logits) is torch.Tensor
+    assert model.forward is method
+
+
+@pytest.mark.slow
+def test_a_trainer_that_keeps_all_logits_is_told_how_not_to(llama, tmp_path):
+    model, inputs = llama
+    rows = [{"input_ids": ids, "labels": ids} for ids in inputs["input_ids"]]
+    settings = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none", disable_tqdm=True)
+    arguments = {"eval_dataset": rows, "compute_metrics": lambda found: {"rank": found.predictions.ndim}}
+    trainer = transformers.Trainer(grpo_ops.compile(model, strict=True), settings, **arguments)
+    with pytest.raises(RuntimeError, match="preprocess_logits_for_metrics"):
+        trainer.evaluate()
+    trainer.preprocess_logits_for_metrics = lambda logits, _: logits.argmax(-1)
+    assert trainer.evaluate()["eval_rank"] == 2
 
 
 def test_a_tail_across_rows_is_built_with_one_warning():

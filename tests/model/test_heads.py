@@ -62,6 +62,16 @@ def test_packed_head_with_its_own_product_runs_in_chunks():
     assert log.calls["grpo_ops::dense_sweep_backward"] == 3
 
 
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_head_whose_out_features_is_out_of_date(with_lora):
+    model = PlainLM()
+    model = with_adapter(model, target_modules=["lm_head"]) if with_lora else model
+    for module in model.lm_head.modules():
+        if getattr(module, "out_features", None) == 101:
+            module.out_features = 96
+    assert check(model, plain_inputs())["grpo_ops::sweep"] == 1
+
+
 def test_head_with_a_product_that_cannot_be_seen_is_reported():
     class EinsumHead(nn.Linear):
         def forward(self, hidden):

@@ -1,4 +1,4 @@
-"""Arithmetic, in place or not, and other functions that keep the logits' shape."""
+"""Arithmetic, and other functions that keep the logits' shape."""
 
 import math
 import operator
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from grpo_ops.passes import steps
-from grpo_ops.passes.graph import Kind, Role
-from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
+from grpo_ops.passes.graph import Role
+from grpo_ops.passes.recorder import Logits, Unsupported
+from grpo_ops.passes.rules.fills import as_fill, record_fill, without_repeats
 from grpo_ops.passes.rules.registry import Call, require_plain, require_rows, rule
-from grpo_ops.passes.rules.views import is_everything, split_index
 
 # The functions that the pass looks for, with the names that torch has for each.
 _FOLDABLE: dict[Any, list[str]] = {
@@ -24,16 +24,15 @@ _FOLDABLE: dict[Any, list[str]] = {
     torch.exp: ["exp"],
     torch.special.entr: ["entr"],
 }
-_CANONICAL = {name: function for function, names in _FOLDABLE.items() for name in names}
-_OTHERS = """abs absolute clamp clip clamp_min clamp_max masked_fill where nan_to_num maximum minimum pow square sqrt
+CANONICAL = {name: function for function, names in _FOLDABLE.items() for name in names}
+OTHERS = """abs absolute clamp clip clamp_min clamp_max masked_fill where nan_to_num maximum minimum pow square sqrt
     rsqrt reciprocal log log1p log2 expm1 exp2 sigmoid logsigmoid softplus relu gelu silu hardtanh xlogy sign __abs__
     __pow__ __rpow__ __rsub__ __rdiv__ __rtruediv__""".split()
 _PREDICATES = """isnan isinf isfinite isneginf isposinf eq ne lt le gt ge logical_not logical_and logical_or invert
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __and__ __or__""".split()
-_AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itruediv": "div", "ipow": "pow"}
 
 
-def _role(operand: Any) -> Role:
+def role_of(operand: Any, logits: Logits | None = None) -> Role:
     if isinstance(operand, Logits):
         return Role.LOGITS
     if isinstance(operand, (int, float, torch.SymFloat)) and not isinstance(operand, bool):
@@ -47,74 +46,47 @@ def _role(operand: Any) -> Role:
         return Role.SHARED if operand.requires_grad else Role.SCALAR
     if operand.shape[-1] == 1:
         return Role.ROW if operand.requires_grad else Role.ROW_FACTOR
-    return Role.COLUMN if operand.ndim == 1 else Role.ROW
+    if operand.ndim == 1:
+        return Role.COLUMN
+    return Role.ROW if logits is None or operand.shape[:-1] == logits.shape[:-1] else Role.TABLE
 
 
-def _as_column(recorder: Recorder, operand: Any, ndim: int) -> Any:
-    """A `[1, ..., 1, V]` operand as `[V]`."""
-    if isinstance(operand, Tensor) and 1 < operand.ndim <= ndim and all(size == 1 for size in operand.shape[:-1]):
-        return recorder.run(torch.flatten, operand)
-    return operand
-
-
-@rule(*_CANONICAL, *_OTHERS, *_PREDICATES, autocast=True)
+@rule(*CANONICAL, *OTHERS, *_PREDICATES, autocast=True)
 def _elementwise(call: Call, *args: Any, **kwargs: Any) -> Logits:
     recorder = call.recorder
     if call.name == "where" and len(args) + len(kwargs) == 1:
         raise Unsupported("it lists the positions of its argument")
-    plain = call.name in _CANONICAL and not kwargs and len(args) <= 2
-    function, *operands = steps.positional(_CANONICAL[call.name] if plain else call.function, args, kwargs)
-    ndim = max((operand.ndim for operand in operands if isinstance(operand, Logits)), default=0)
-    operands = [_as_column(recorder, operand, ndim) for operand in operands]
+    plain = call.name in CANONICAL and not kwargs and len(args) <= 2
+    function, *operands = steps.positional(CANONICAL[call.name] if plain else call.function, args, kwargs)
+    like, logits = recorder.infer(function, *operands), [each for each in operands if isinstance(each, Logits)]
+    if not logits or logits[0].shape != like.shape:
+        raise Unsupported("it broadcasts the logits")
+    if like.dtype == logits[0].dtype and (fill := as_fill(recorder, call.name, call.function, args, kwargs)):
+        return record_fill(recorder, *fill)
+    operands = [without_repeats(recorder, operand) for operand in operands]
     if function in (operator.add, operator.mul):
         # The widest GEMM goes first: it is the one that the op must not copy.
         operands.sort(key=lambda operand: -operand.hidden_size if isinstance(operand, Logits) else 1)
-    if plain and (dtype := recorder.infer(function, *operands).dtype).is_floating_point:
-        operands = [recorder.cast(operand, dtype) if isinstance(operand, Logits) else operand for operand in operands]
-    return recorder.rowwise(function, *operands, roles=[_role(operand) for operand in operands])
+    if plain and like.dtype.is_floating_point:
+        operands = [recorder.cast(each, like.dtype) if isinstance(each, Logits) else each for each in operands]
+    return recorder.rowwise(function, *operands, roles=[role_of(operand, logits[0]) for operand in operands])
 
 
-@rule(
-    *(f"{name}_" for name in (*_CANONICAL, *_OTHERS) if not name.endswith("_") and hasattr(Tensor, name)),
-    *_AUGMENTED,
-    *(f"__{name}__" for name in _AUGMENTED),
-)
-def _in_place(call: Call, target: Any, *args: Any, **kwargs: Any) -> Logits:
-    name = _AUGMENTED.get(call.name.strip("_"), call.name.strip("_"))
-    call.recorder.require_writable(require_rows(target))
-    result = _elementwise(Call(call.recorder, getattr(Tensor, name), name), target, *args, **kwargs)
-    if not target.views:
-        call.recorder.assign(target, result)
-        return target
-    scales = _CANONICAL.get(name) in (operator.mul, operator.truediv) and len(args) == 1 and not kwargs
-    selects_rows = all(step.kind is Kind.SELECTION for step, _ in target.views) and target.dtype.is_floating_point
-    if not (scales and selects_rows and _role(args[0]) in (Role.FACTOR, Role.SCALAR, Role.ROW_FACTOR)):
-        raise Unsupported("it writes to a view of the logits")
-    call.recorder.scale_view(target, _CANONICAL[name], args[0])
-    return target
-
-
-def _geometry(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
-@rule("__setitem__", "setitem")
-def _setitem(call: Call, target: Any, index: Any, value: Any) -> None:
-    require_plain(index)
-    parts = split_index(require_rows(target), index)
-    if parts is None:
-        raise Unsupported("no rule covers its index")
-    rows, columns = parts
-    if isinstance(value, Logits):
-        # `logits[rows] /= t` ends by writing the view back onto itself.
-        is_view = all(isinstance(part, (int, slice)) for part in (*rows, columns)) and value.storage is target.storage
-        if is_view and value.requires_grad == target.requires_grad:  # noqa: SIM102
-            if _geometry(call.recorder.infer(operator.getitem, target, index)) == _geometry(value.like):
-                return
-        raise Unsupported("it copies logits into logits")
-    if not all(is_everything(part) for part in rows) or not isinstance(value, (int, float)):
+@rule("index_fill", "scatter")
+def _write_columns(call: Call, logits: Any, *args: Any, **kwargs: Any) -> Logits:
+    recorder = call.recorder
+    require_plain(args, kwargs)
+    recorder.infer(*steps.positional(call.function, (require_rows(logits), *args), kwargs))
+    if fill := as_fill(recorder, call.name, call.function, (logits, *args), kwargs):
+        return record_fill(recorder, *fill)
+    if call.name != "scatter" or len(args) + len(kwargs) != 3 or set(kwargs) - {"dim", "index", "value", "src"}:
         raise Unsupported("it writes something other than one number to whole columns")
-    call.recorder.assign(target, call.recorder.rowwise(steps.fill_columns, target, columns, value))
+    dim, index, values = *args, *(kwargs[name] for name in ("dim", "index", "value", "src") if name in kwargs)
+    rows = [index, values] if isinstance(values, Tensor) else [index]
+    if not logits.is_last(dim) or any(each.shape[:-1] != logits.shape[:-1] for each in rows):
+        raise Unsupported("its index does not have one entry for each row")
+    roles = Role.LOGITS, Role.SHARED, Role.ROW, Role.ROW if isinstance(values, Tensor) else Role.SHARED
+    return recorder.rowwise(torch.scatter, logits, -1, index, values, roles=roles)
 
 
 @rule("log_softmax", "softmax", autocast=True)

@@ -22,7 +22,7 @@ def _gather(call: Call, logits: Any, dim: Any, index: Any) -> Any:
     if index.shape[:-1] != logits.shape[:-1]:
         raise Unsupported("its index does not have one entry for each row")
     if index.shape[-1] != 1:
-        return recorder.consume(steps.gather, logits, index, dtype=logits.dtype)
+        return recorder.consume(steps.gather, logits, index, dtype=logits.dtype, width=index.shape[-1])
     return recorder.run(torch.unsqueeze, _pick(recorder, logits, recorder.run(torch.squeeze, index, -1), None), -1)
 
 
@@ -127,12 +127,12 @@ def _along_vocabulary(call: Call, logits: Any, dim: Any = None, *args: Any, **kw
 
 @rule("topk", "kthvalue", autocast=True)
 def _topk(call: Call, logits: Any, k: Any, dim: Any = -1, *args: Any, **kwargs: Any) -> Any:
-    return _per_row(call, logits, dim, (k, -1, *args), kwargs)
+    return _per_row(call, logits, dim, (k, -1, *args), kwargs, width=k if call.name == "topk" else 1)
 
 
-def _per_row(call: Call, logits: Any, dim: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _per_row(call: Call, logits: Any, dim: Any, args: tuple[Any, ...], kwargs: dict[str, Any], width: Any = 1) -> Any:
     if not require_rows(logits).is_last(dim):
         raise Unsupported("it does not reduce over the vocabulary alone")
     require_plain(args, kwargs)
     function, *operands = steps.positional(call.function, (logits, *args), kwargs)
-    return call.recorder.consume(function, *operands)
+    return call.recorder.consume(function, *operands, width=width)

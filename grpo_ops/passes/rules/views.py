@@ -76,29 +76,43 @@ def _getitem(call: Call, logits: Any, index: Any) -> Any:
     if parts is None:
         return _other_view(call, logits, index)
     rows, columns = parts
-    if isinstance(columns, slice):
-        selected = _select(call, steps.index_rows, logits, rows)
-        if is_everything(columns):
-            return selected
-        return call.recorder.rearrange(Kind.ROWWISE, steps.slice_columns, selected, columns)
+    if type(columns) is Tensor and columns.ndim == 0 and columns.dtype in (torch.int64, torch.int32):
+        columns = int(columns)  # as torch reads it: the result is a view
+    is_list = isinstance(columns, (Tensor, list))
     if all(isinstance(part, Tensor) and part.dtype == torch.int64 for part in (*rows, columns)):
         # logits[arange(n), tokens] is a gather.
         *rows_alike, tokens = call.recorder.run(torch.broadcast_tensors, *rows, columns)
         selected = _select(call, steps.index_rows, logits, tuple(rows_alike))
         tokens = call.recorder.run(steps.from_the_front, tokens, logits.shape[-1])
         return call.recorder.consume(steps.pick, selected, tokens, None, dtype=logits.dtype)
-    if any(isinstance(leaf, Tensor) for leaf in nested_leaves(columns)) or isinstance(columns, list):
-        if not all(isinstance(part, slice) for part in rows):
-            raise Unsupported("it indexes rows and vocabulary together")
-        selected = _select(call, steps.index_rows, logits, rows)
-        return call.recorder.consume(_take_columns, selected, columns)
-    if any(isinstance(part, (Tensor, list)) for part in rows):
+    if is_list and any(isinstance(part, (Tensor, list)) for part in rows):
         raise Unsupported("it indexes rows and vocabulary together")
-    return call.recorder.rearrange(Kind.VIEW, torch.select, _select(call, steps.index_rows, logits, rows), -1, columns)
+    if is_everything(columns) or not all(is_everything(part) for part in rows):
+        logits = _select(call, steps.index_rows, logits, rows)
+    if is_list:
+        return _take(call, logits, columns)
+    if not isinstance(columns, slice):
+        return _column(call, logits, columns)
+    return logits if is_everything(columns) else _slice(call, logits, columns)
 
 
-def _take_columns(logits: Tensor, columns: Any) -> Tensor:
-    return logits[..., columns]
+def _slice(call: Call, logits: Logits, columns: slice) -> Logits:
+    return call.recorder.rearrange(Kind.ROWWISE, steps.slice_columns, logits, columns)
+
+
+def _column(call: Call, logits: Logits, column: Any) -> Logits:
+    call.recorder.infer(torch.select, logits, -1, column)  # a slice would not notice that it is out of range
+    sliced = _slice(call, logits, slice(column, None if column == -1 else column + 1))
+    return call.recorder.rearrange(Kind.VIEW, steps.only_column, sliced)
+
+
+def _take(call: Call, logits: Logits, columns: Any) -> Any:
+    recorder = call.recorder
+    if isinstance(columns, Tensor) and columns.ndim != 1:
+        taken = _take(call, logits, recorder.run(torch.flatten, columns))
+        return recorder.run(torch.reshape, taken, (*logits.shape[:-1], *columns.shape))
+    count = recorder.infer(steps.take_columns, logits, columns).shape[-1]
+    return recorder.consume(steps.take_columns, logits, columns, dtype=logits.dtype, width=count)
 
 
 @rule("view", "reshape")
@@ -130,7 +144,17 @@ def _transpose(call: Call, logits: Any, dim0: Any, dim1: Any) -> Logits:
 
 
 @rule("select", "narrow", "unflatten", "index_select")
-def _one_dimension(call: Call, logits: Any, dim: Any, *args: Any) -> Logits:
+def _one_dimension(call: Call, logits: Any, dim: Any, *args: Any) -> Any:
+    if isinstance(logits, Logits) and logits.has_rows and logits.is_last(dim) and call.name != "unflatten":
+        require_plain(args)
+        call.recorder.infer(call.function, logits, dim, *args)
+        if call.name == "index_select":
+            return _take(call, logits, call.recorder.run(torch.flatten, args[0]))
+        if all(type(arg) is int for arg in args):
+            if call.name == "select":
+                return _column(call, logits, args[0])
+            start = args[0] + logits.shape[-1] * (args[0] < 0)
+            return _slice(call, logits, slice(start, start + args[1]))
     return _along_rows(call, logits, [dim], *args)
 
 

@@ -1,0 +1,35 @@
+"""A few of a weight's values, which show the writes that no version counter does, such as one through `.data`."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from grpo_ops._torch_internals import is_fake
+
+_ROWS, _COLUMNS = 512, 8
+
+
+def can_sample(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and not is_fake(tensor)
+
+
+class Sample:
+    """On its way to the host. After an op's own wait for the device, reading it takes no other."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        counts = (_ROWS, _COLUMNS) if tensor.ndim == 2 else (_ROWS,) * tensor.ndim
+        grid = [slice(None, None, max(1, size // count)) for size, count in zip(tensor.shape, counts, strict=True)]
+        self._values = tensor.detach()[tuple(grid)].to(
+            "cpu", non_blocking=tensor.is_cuda, copy=True, memory_format=torch.contiguous_format
+        )
+        self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def equals(self, other: "Sample") -> bool:
+        """Bit for bit, so that NaN equals itself."""
+        return self._bytes() == other._bytes()
+
+    def _bytes(self) -> bytes:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return ctypes.string_at(self._values.data_ptr(), self._values.nbytes)

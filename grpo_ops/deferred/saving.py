@@ -1,0 +1,71 @@
+"""What autograd saves for deferred logits while saved-tensor hooks are on, as in checkpointing and offloading."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_ops._torch_internals import is_plain, saved_tensor_hooks, share_memory
+
+
+class _Packed:
+    """Unpacked once, however many nodes hold it: a checkpoint or an offloader gives each tensor back only once."""
+
+    def __init__(self, packed: Any, unpack: Callable[[Any], Tensor]) -> None:
+        self._packed, self._unpack = packed, unpack
+        self._tensor: Tensor | None = None
+
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            self._tensor, self._packed = self._unpack(self._packed), None
+        return self._tensor
+
+
+class PackedOnce:
+    """The hidden states and the head, which each step and each consumer of the same logits saves."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self.packed: weakref.WeakValueDictionary[Any, _Packed] = weakref.WeakValueDictionary()
+
+
+class _Packer:
+    def __init__(self, hooks: tuple[Any, Any], heads: Sequence[PackedOnce]) -> None:
+        self.hooks, self.heads = hooks, heads
+
+    def __call__(self, tensor: Tensor) -> _Packed:
+        pack, unpack = self.hooks
+        for head in self.heads if is_plain(tensor) else ():
+            if any(share_memory(tensor, own) for own in head.tensors):
+                key = id(unpack), id(pack), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+                if (packed := head.packed.get(key)) is None:
+                    packed = head.packed[key] = _Packed(pack(tensor), unpack)
+                    vars(packed)["pack"] = pack  # keeps its id from being reused
+                return packed
+        return _Packed(pack(tensor), unpack)
+
+
+def current_region() -> Any:
+    """The hooks that the user has on, if any. A checkpoint's first run has other hooks than its second."""
+    hooks = saved_tensor_hooks()
+    return hooks[0].hooks if hooks is not None and isinstance(hooks[0], _Packer) else hooks
+
+
+@contextlib.contextmanager
+def packing_once(heads: Sequence[PackedOnce]) -> Iterator[None]:
+    if (hooks := current_region()) is None:
+        yield
+        return
+    packer = _Packer(hooks, heads)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(packer, _Packed.tensor):
+            yield
+    finally:
+        packer.heads = ()  # autograd keeps the packer, which must not keep what was offloaded
+
+
+def outside_any_region() -> contextlib.AbstractContextManager[None]:
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

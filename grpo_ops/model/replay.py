@@ -1,0 +1,171 @@
+"""Runs a layer with packed weights later, a few rows at a time, where that gives what running it now would."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops._modes import autocast_dtype, without_autocast
+from grpo_ops._torch_internals import has_hooks, version
+from grpo_ops._validation import FLOAT_DTYPES
+
+_NOISE = 0.1  # quantising activations, as some layers do, lets a row's neighbours move it a little
+
+
+@dataclass
+class Rerouted:
+    """Stands in for a module's forward during one forward pass."""
+
+    forward: Callable[..., Any]
+
+
+def has_packed_weights(module: nn.Module) -> bool:
+    """Whether its largest tensor is its own, and of a type that no GEMM of ours takes."""
+    own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    packed = [tensor.nbytes for tensor in own if tensor.ndim > 0 and tensor.dtype not in FLOAT_DTYPES]
+    weight = getattr(module, "weight", None) if packed else None
+    if not packed or (isinstance(weight, Tensor) and weight.ndim == 2 and weight.dtype in FLOAT_DTYPES):
+        return False
+    return all(tensor.nbytes <= max(packed) for tensor in (*module.parameters(), *module.buffers()))
+
+
+@dataclass(frozen=True)
+class UnderAutocast:
+    """`function`, under the autocast state that the head first ran in."""
+
+    function: Callable[..., Tensor]
+    autocast_dtype: torch.dtype | None
+
+    @classmethod
+    def of(cls, function: Callable[..., Tensor], hidden: Tensor) -> "UnderAutocast":
+        return cls(function, autocast_dtype(hidden.device))
+
+    def __call__(self, hidden: Tensor, *parameters: Tensor) -> Tensor:
+        dtype, device = self.autocast_dtype, hidden.device
+        with without_autocast(device) if dtype is None else torch.autocast(device.type, dtype):
+            return self.function(hidden, *parameters)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """With copies of its containers, which hold its parameters and children too."""
+    return {
+        name: copy.copy(each) if isinstance(each, (dict, list, set)) else each for name, each in vars(module).items()
+    }
+
+
+def _bound_to(twin: nn.Module, module: nn.Module, value: Any) -> Any:
+    """A method of `module`, or a partial of it such as accelerate's hooks leave, as one of `twin`."""
+    value = value.forward if isinstance(value, Rerouted) else value
+    if isinstance(value, MethodType) and value.__self__ is module:
+        return MethodType(value.__func__, twin)
+    if isinstance(value, functools.partial) and len(value.args) == 1 and value.args[0] is module:
+        return functools.partial(value.func, twin, **value.keywords)
+    return value
+
+
+def _frozen(module: nn.Module) -> nn.Module:
+    """The module as it is now, whatever is assigned to it later. Tensors are shared."""
+    twin = object.__new__(type(module))
+    vars(twin).update({name: _bound_to(twin, module, value) for name, value in _attributes(module).items()})
+    for name, child in module.named_children():
+        twin.add_module(name, _frozen(child))
+    return twin
+
+
+class Replay:
+    """A layer's own forward, without its hooks, which have run. It takes rows, and then the `trainable` parameters."""
+
+    def __init__(self, module: nn.Module, ndim: int) -> None:
+        self._module, self._ndim = _frozen(module), ndim
+        self.trainable = {
+            name: tensor for name, tensor in module.named_parameters(remove_duplicate=False) if tensor.requires_grad
+        }
+        self.constants = [tensor for tensor in (*module.parameters(), *module.buffers()) if not tensor.requires_grad]
+
+    def __call__(self, rows: Tensor, *parameters: Tensor) -> Tensor:
+        module = _frozen(self._module)  # threads may replay at once
+        for name, parameter in zip(self.trainable, parameters, strict=True):
+            owner, _, own_name = name.rpartition(".")
+            vars(module.get_submodule(owner))[own_name] = parameter
+        logits = module.forward(rows.reshape(*[1] * (self._ndim - 2), -1, rows.shape[-1]))
+        return logits.reshape(*rows.shape[:-1], logits.shape[-1])
+
+
+def has_hidden_code(module: nn.Module) -> bool:
+    """Whether its forward runs a child's hook, or a function that would not take a copy for the module."""
+    for each in module.modules():
+        forward = each.forward.forward if isinstance(each.forward, Rerouted) else each.forward
+        if _bound_to(module, each, forward) is forward or (each is not module and has_hooks(each)):
+            return True
+    return False
+
+
+def two_rows(hidden: Tensor, *, mixed: bool) -> Tensor:
+    """The first row, last; and before it the last row, or else the first again."""
+    first, last = (hidden.detach()[(end,) * (hidden.ndim - 1)] for end in (0, -1))
+    rows = torch.stack([last if mixed else first, first]).view(*[1] * (hidden.ndim - 2), 2, -1)
+    return rows.requires_grad_(torch.is_grad_enabled())
+
+
+def treats_rows_alike(mixed: Tensor, repeated: Tensor) -> bool:
+    """From the results for `two_rows`: whether a row gives the same in another place, beside another row."""
+    if mixed.shape[:-1].numel() != 2 or mixed.shape != repeated.shape:
+        return False
+    ours, theirs = (each.detach().flatten(0, -2)[row].float() for each, row in ((mixed, 1), (repeated, 0)))
+    ours, theirs = (each.masked_fill(each.abs() > 1e4, 0) for each in (ours, theirs))  # bans would hide any difference
+    return not bool((ours - theirs).norm() > _NOISE * ours.norm())
+
+
+class Snapshot:
+    """What a trial run of a module could change: its attributes, its running statistics and the random state."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._attributes = [(each, _attributes(each)) for each in module.modules()]
+        self._buffers = [(each, version(each), each.clone()) for each in module.buffers() if each.ndim < 2]
+        self._devices = [] if device.type in ("cpu", "meta") else [device]
+        self._states = _random_states(self._devices)
+
+    def restore(self) -> bool:
+        """Returns whether anything had changed."""
+        modules = [(each, earlier) for each, earlier in self._attributes if not _same(earlier, vars(each))]
+        buffers = [(each, values) for each, earlier, values in self._buffers if version(each) != earlier]
+        has_drawn = not all(map(torch.equal, self._states, _random_states(self._devices)))
+        for module, attributes in modules:
+            _restore(vars(module), attributes)
+        for buffer, values in buffers:
+            buffer.detach().copy_(values)
+        if has_drawn:
+            torch.set_rng_state(self._states[0])
+            for device, state in zip(self._devices, self._states[1:], strict=True):
+                torch.get_device_module(device).set_rng_state(state, device)
+        return bool(modules or buffers or has_drawn)
+
+
+def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:
+    """Containers stay the objects that they are: hook handles and users hold them."""
+    for name in attributes.keys() - earlier.keys():
+        del attributes[name]
+    for name, value in earlier.items():
+        current: Any = attributes.get(name)
+        if not isinstance(value, (dict, list, set)) or type(current) is not type(value):
+            attributes[name] = value
+        elif not _same(value, current):
+            current.clear()
+            current.extend(value) if isinstance(current, list) else current.update(value)
+
+
+def _random_states(devices: list[torch.device]) -> list[Tensor]:
+    return [torch.get_rng_state(), *(torch.get_device_module(device).get_rng_state(device) for device in devices)]
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
+    if isinstance(first, (list, set)) and type(first) is type(second):
+        return len(first) == len(second) and {*map(id, first)} == {*map(id, second)}
+    return first is second
