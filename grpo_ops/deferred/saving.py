@@ -14,8 +14,12 @@ from grpo_ops._torch_internals import is_plain, saved_tensor_hooks, share_memory
 class _Packed:
     """Unpacked once, however many nodes hold it: a checkpoint or an offloader gives each tensor back only once."""
 
-    def __init__(self, packed: Any, unpack: Callable[[Any], Tensor]) -> None:
-        self._packed, self._unpack = packed, unpack
+    def __init__(self, tensor: Tensor, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+        self._packed, self._pack, self._unpack = (
+            pack(tensor),
+            pack,
+            unpack,
+        )  # while the hooks live, their ids are theirs
         self._tensor: Tensor | None = None
 
     def tensor(self) -> Tensor:
@@ -39,13 +43,12 @@ class _Packer:
     def __call__(self, tensor: Tensor) -> _Packed:
         pack, unpack = self.hooks
         for head in self.heads if is_plain(tensor) else ():
-            if any(share_memory(tensor, own) for own in head.tensors):
-                key = id(unpack), id(pack), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            if owners := tuple(number for number, own in enumerate(head.tensors) if share_memory(tensor, own)):
+                key = id(pack), id(unpack), owners, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
                 if (packed := head.packed.get(key)) is None:
-                    packed = head.packed[key] = _Packed(pack(tensor), unpack)
-                    vars(packed)["pack"] = pack  # keeps its id from being reused
+                    packed = head.packed[key] = _Packed(tensor, pack, unpack)
                 return packed
-        return _Packed(pack(tensor), unpack)
+        return _Packed(tensor, pack, unpack)
 
 
 def current_region() -> Any:

@@ -52,6 +52,7 @@ class Root:
         samples = [(earlier, Sample(tensor)) for tensor, earlier in self._samples]
         yield
         if not all(earlier.equals(now) for earlier, now in samples):
+            self._versions[-1] = -1  # for good: the memo now holds results of the new weights
             raise _stale("an in-place write", "head's weights")
 
 

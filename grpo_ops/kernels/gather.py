@@ -13,6 +13,8 @@ from grpo_ops.kernels.route import Block
 from grpo_ops.kernels.statistics import ProductGradient
 from grpo_ops.kernels.workspace import even_slices
 
+_FEW = 32  # so few columns are never worth the wait for counting them
+
 
 def _positions(wanted: Tensor, hidden: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The rows and slots where `[N, K]` is True, a chunk at a time. Top-p sets are mostly padding."""
@@ -26,7 +28,7 @@ def _gemm_chunks(plan: Plan, wanted: Tensor) -> list[Tensor]:
     """The rows to multiply with the whole head, a chunk at a time, if that is the faster way."""
     cost = 64 if wanted.is_cpu else 512  # of one product that reads its own weights, in those of a GEMM
     width, most = plan.head.width, plan.most_whole_rows()
-    if not 0 < width <= wanted.shape[1] * cost or most == 0:
+    if wanted.shape[1] <= _FEW or not 0 < width <= wanted.shape[1] * cost or most == 0:
         return []
     counts = wanted.sum(1)
     rows = counts.nonzero()[:, 0]

@@ -19,7 +19,7 @@ from grpo_ops.ops.loss_sweep import loss_sweep
 from grpo_ops.ops.objective import objective, rows_with_gradient
 from grpo_ops.ops.pending import may_hold_gradient, note_held_gradient
 from grpo_ops.ops.schema import Unnamed, composite_op
-from grpo_ops.ops.support import normalise_over, support_ids
+from grpo_ops.ops.support_ids import normalise_over, support_ids
 from grpo_ops.ops.sweep import sweep
 
 

@@ -185,7 +185,10 @@ def _sweep(graph: fx.Graph, head: Folded, tokens: Any, with_jacobian: bool) -> f
 
 
 def _emit_op(graph: fx.Graph, op: Op[..., Any], **named: Any) -> fx.Node:
-    return emit(graph, op.overload, *(named[name] for name in op.signature.names))
+    names, defaults = list(op.signature.names), op.signature.defaults
+    while names[-1] in defaults and named[names[-1]] is defaults[names[-1]]:
+        names.pop()
+    return emit(graph, op.overload, *(named[name] for name in names))
 
 
 def _result(graph: fx.Graph, results: fx.Node, number: int) -> fx.Node:

@@ -118,7 +118,7 @@ class Walk:
         def pass_in(outer: fx.Node) -> fx.Node:
             if outer not in inside:
                 with walk.graph.inserting_after(list(given)[-1]):
-                    inside[outer] = walk.graph.placeholder(f"{outer.name}_for_logits")
+                    inside[outer] = walk.graph.placeholder(f"operand_{outer.name}")
                 given[inside[outer]] = outer
                 inside[outer].meta["example_value"] = outer.meta["example_value"]
             walk.recorder.captured += _tensors(outer)

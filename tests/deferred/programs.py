@@ -201,7 +201,9 @@ def assert_same(program, found, expected):
     # Ordinary logits round their gradient to bf16, and a sum of deferred ones its scaled hidden states.
     for ours, theirs in zip(found[1:], expected[1:], strict=True):
         size = max(each.nan_to_num().abs().max().item() for each in theirs if each.numel())
-        torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=0, atol=4 * torch.finfo(torch.bfloat16).eps * size + 1e-4)
+        torch.testing.assert_close(
+            ours, theirs, equal_nan=True, rtol=0, atol=4 * torch.finfo(torch.bfloat16).eps * size + 1e-4
+        )
 
 
 def writes_after_a_checkpoint(program):

@@ -96,7 +96,7 @@ def test_logits_that_the_graph_must_build_are_reported():
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
 def test_returned_logits_are_deferred_with_their_views_and_go_stale(backend):
     def step(z):
-        z = torch.tanh(z / 3)
+        z = torch.tanh(z / 3) * 3
         with torch.no_grad():
             reference = z * 2
         return z[:, 1:], scored(z.clone()), z, reference

@@ -92,7 +92,7 @@ def test_every_op_that_waits_for_the_device_stays_out_of_cuda_graphs():
     with counting("triton_rows") as counts:
         step(*head, torch.arange(4)[None])
     waiting = set(counts.waits) - {""}
-    assert {"sweep", "sweep_backward", "loss_sweep", "dense_sweep", "gather_products", "check_ids"} <= waiting
+    assert {"sweep", "sweep_backward", "loss_sweep", "dense_sweep", "gather_products", "support_ids"} <= waiting
     assert "" not in counts.waits, "a wait outside the ops would be traced"
     assert [
         name for name in waiting if torch.Tag.cudagraph_unsafe not in getattr(torch.ops.grpo_ops, name).default.tags

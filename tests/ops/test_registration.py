@@ -51,6 +51,7 @@ def _samples():
         (ops.linear_grpo_loss, (*adapted, tokens, None, None, None, False, *batch())),
         (ops.linear_grpo_loss, (*_head(frozen), *targets, *batch())),
         (ops.check_temperature, (row_scale[:, :1].expand(2, 3), mask)),
+        (ops.check_mask, (mask.long(),)),
         (ops.check_cu_seqlens, (torch.tensor([0, 2, 3]), 3)),
         (ops.check_count, (torch.tensor(3),)),
     ]
@@ -220,7 +221,10 @@ def test_a_row_scale_that_requires_grad_is_refused():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(path, reentrant):
     case = path.case()
-    expected = case.gradients(3 * path.loss(case).loss)
+    takes_two_sweeps = path.head == "trained" and not reentrant
+    expected = case.gradients(
+        3 * (dataclasses.replace(path, head="recomputed") if takes_two_sweeps else path).loss(case).loss
+    )
 
     def loss(hidden):
         logits = path.logits(dataclasses.replace(case, hidden=hidden))

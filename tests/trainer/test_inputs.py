@@ -149,7 +149,7 @@ def test_refusals(change, error, message):
 
 @pytest.mark.parametrize(
     ("forward", "error"),
-    [(lambda self, ids: (self.logits(ids),), TypeError), (lambda self, ids: self.logits(ids, 1), ValueError)],
+    [(lambda self, ids: {"scores": self.logits(ids)}, TypeError), (lambda self, ids: self.logits(ids, 1), ValueError)],
 )
 def test_an_output_without_every_rows_logits_is_refused(forward, error):
     with pytest.raises(error, match="model returned"):
