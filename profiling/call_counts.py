@@ -251,7 +251,8 @@ forward and backward with a mask, a temperature, old log-probs, no zero advantag
 | Casts | How often each of the head's weights is cast to bf16; a cast moves 6 bytes per weight |
 | Waits | How often the host waits for the device |
 
-A temperature tensor or `cu_seqlens` on the device adds one wait for its check, and `support` adds up to four, or six if it is large.
+A temperature tensor or `cu_seqlens` on the device adds one wait for its check, and `support` adds up to four,
+or eight if it is large.
 """
 
 if __name__ == "__main__":
