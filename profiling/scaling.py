@@ -134,7 +134,8 @@ def main(argv=None):
         "# Growth\n\n"
         f"From `python -m profiling.scaling`, on {describe_hardware(device)}: forward and backward in fp32, with a\n"
         f"trainable head and default options. Times are medians of {arguments.rounds} interleaved rounds. "
-        "Memory is the peak of all\ntensors beyond the inputs, gradients included. Gradients are checked against plain PyTorch's.\n\n"
+        "Memory is the peak of all\ntensors beyond the inputs, gradients included. "
+        "Gradients are checked against plain PyTorch's.\n\n"
         f"{table(header, rows)}\n"
     )
     print(arguments.output.read_text())

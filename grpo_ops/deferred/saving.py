@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._torch_internals import is_plain, saved_tensor_hooks, share_memory
+from grpo_ops._torch_internals import is_plain, saved_tensor_hooks, share_memory, version
 
 
 class _Packed:
@@ -71,4 +71,11 @@ def packing_once(heads: Sequence[PackedOnce]) -> Iterator[None]:
 
 
 def outside_any_region() -> contextlib.AbstractContextManager[None]:
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    """Saves tensors as autograd does without hooks. With any, it leaves the check for later writes to them."""
+
+    def unpack(saved: tuple[Tensor, int]) -> Tensor:
+        if version(saved[0]) != saved[1]:
+            raise RuntimeError("Logits that the backward pass needs have been modified by an inplace operation")
+        return saved[0]
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: (tensor.detach(), version(tensor)), unpack)

@@ -182,13 +182,14 @@ def outcome(program, *, deferred, with_values=True, **settings):
     return kinds, values, gradients
 
 
-def valid_part(program):
+def valid_part(program, traces=False):
     """Without the steps that ordinary logits refuse; None if autograd refuses what is left."""
     try:
         run(program, deferred=False, invalid=(invalid := []))
         steps = tuple(step for number, step in enumerate(program.steps) if number not in invalid)
         program = replace(program, steps=steps, traced=min(program.traced, len(steps)))
-        return program, outcome(program, deferred=False)
+        torch.compiler.reset() if traces else None
+        return program, outcome(program, deferred=False, traces=traces)
     except (RuntimeError, IndexError, ValueError, TypeError):
         return None, None
 
@@ -226,6 +227,8 @@ def check(program):
             return "refused"
         if "modified by an inplace operation" in str(error) and writes_after_a_checkpoint(program):
             return "refused"  # as for ordinary logits, if the region had saved anything
+        if program.backend and valid_part(program, traces=True)[0] is None:
+            return "invalid"  # torch.compile refuses it on ordinary logits too
         raise
     try:
         assert_same(program, found, expected)

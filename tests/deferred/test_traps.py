@@ -272,6 +272,10 @@ def gradient_of_the_built_term_alone(logits):
     return torch.autograd.grad(built, logits, retain_graph=True)[0] + fused[..., None]
 
 
+def columns_of_one_row(logits):
+    return logits[0, 1][torch.tensor([0, -1, 0])]
+
+
 def function_that_returns_logits(logits):
     return scored(Reverse.apply(logits) / 2) + scored(logits)
 
@@ -359,6 +363,7 @@ def learned_temperature(logits):
         write_out,
         function_that_returns_logits,
         function_that_consumes_logits,
+        columns_of_one_row,
         function_after_a_write,
         function_that_writes_to_a_view,
         function_that_writes_to_the_parent,
@@ -422,6 +427,14 @@ def retained_after_a_function(logits):
 def test_a_part_of_the_logits_gradient_is_never_given_for_the_whole(use):
     with pytest.raises(RuntimeError, match=r"call retain_grad\(\) on them before using them"):
         use(defer_logits(*head()))
+
+
+def test_a_write_to_what_a_checkpoint_built_and_saved_is_refused():
+    logprobs = defer_logits(*head()).log_softmax(-1)
+    rolled = checkpoint(lambda x: x.roll(1), logprobs, use_reentrant=False)
+    logprobs.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        rolled.sum().backward()
 
 
 def test_a_hook_never_gets_a_part_of_the_gradient():

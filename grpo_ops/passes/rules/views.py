@@ -79,7 +79,7 @@ def _getitem(call: Call, logits: Any, index: Any) -> Any:
     if type(columns) is Tensor and columns.ndim == 0 and columns.dtype in (torch.int64, torch.int32):
         columns = int(columns)  # as torch reads it: the result is a view
     is_list = isinstance(columns, (Tensor, list))
-    if all(isinstance(part, Tensor) and part.dtype == torch.int64 for part in (*rows, columns)):
+    if rows and all(isinstance(part, Tensor) and part.dtype == torch.int64 for part in (*rows, columns)):
         # logits[arange(n), tokens] is a gather.
         *rows_alike, tokens = call.recorder.run(torch.broadcast_tensors, *rows, columns)
         selected = _select(call, steps.index_rows, logits, tuple(rows_alike))
