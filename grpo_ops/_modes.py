@@ -1,7 +1,7 @@
 """Autocast and autograd, as the ops and the autograd functions meet them."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Those made here count their versions, and autograd may save them later, even within inference mode."""
+    is_tracked = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
+        yield
 
 
 def gemm_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:

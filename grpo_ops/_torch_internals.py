@@ -74,6 +74,8 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
 @_serves(_DEFERRING)
 def mutates_arguments(function: Any) -> bool:
     """Whether this is an operator whose schema says so."""
+    if isinstance(function, torch._ops.OpOverloadPacket):  # only its `out` form may write, which `out=` shows
+        return all(getattr(function, name)._schema.is_mutable for name in function.overloads())
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
 
 
@@ -166,9 +168,12 @@ def inductor(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:
 
 
 @_serves("the torch.compile backend")
-def sets_grad_mode(function: Any) -> bool:
-    """Whether this is how Dynamo's graphs enter and leave `no_grad`."""
-    return function is torch._C._set_grad_enabled
+def grad_mode_function(function: Any) -> str | None:
+    """Which of Dynamo's ways into and out of `no_grad` and `inference_mode` this is, if any."""
+    modes = torch.autograd.grad_mode
+    known = torch._C._set_grad_enabled, modes._enter_inference_mode, modes._exit_inference_mode
+    names = zip(known, ("set", "enter inference", "exit inference"), strict=True)
+    return next((name for each, name in names if function is each), None)
 
 
 @_serves("the torch.compile backend")

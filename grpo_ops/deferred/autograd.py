@@ -24,6 +24,11 @@ def pass_through(tensor: Tensor, node: Any) -> Tensor:
     return Handle.apply(tensor)
 
 
+def is_link(node: Any) -> bool:
+    """A saved tensor that hooks have detached comes back with its old node."""
+    return node.name() == f"{_Link.__name__}Backward"
+
+
 def link(tensor: Tensor, expression: Expression, handles: list[Tensor]) -> Tensor:
     """Gives `tensor` its node, in place, and returns its handle."""
     structure, inputs = flatten(expression)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops import _validation as validation
-from grpo_ops._modes import gemm_dtype, refuse_forward_mode
+from grpo_ops._modes import gemm_dtype, ordinary_tensors, refuse_forward_mode
 from grpo_ops._settings import decode, encode
 from grpo_ops._torch_internals import without_dynamo
 from grpo_ops.deferred.reporting import Reporter
@@ -124,7 +124,10 @@ def _pin(tensor: Tensor) -> Tensor:
 
 
 def _pin_hidden(hidden: Tensor) -> Tensor:
-    return hidden.clone() if hidden.is_inference() else _pin(hidden)  # no version would tell of a write to it
+    if not hidden.is_inference():
+        return _pin(hidden)
+    with ordinary_tensors():
+        return hidden.clone()  # no version would tell of a write to the original
 
 
 def _like(hidden: Tensor, width: int, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._modes import without_autocast
+from grpo_ops._modes import ordinary_tensors, without_autocast
 from grpo_ops._nested import map_nested
 from grpo_ops._settings import decode
 from grpo_ops._torch_internals import is_plain
@@ -52,7 +52,8 @@ class EagerRecorder(Recorder):
             raise Unsupported(f"its result has no known shape ({str(error).splitlines()[0]})") from error
 
     def capture(self, value: Any, *, keep: bool) -> Any:
-        return map_nested(value, lambda leaf: leaf.to(self._home, copy=keep) if isinstance(leaf, Tensor) else leaf)
+        with ordinary_tensors() if keep else contextlib.nullcontext():
+            return map_nested(value, lambda leaf: leaf.to(self._home, copy=keep) if isinstance(leaf, Tensor) else leaf)
 
     def evaluate(self, expression: Expression) -> Any:
         structure, inputs = flatten(expression)

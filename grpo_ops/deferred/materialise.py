@@ -131,10 +131,10 @@ def account_for_node(tensor: DeferredBase, operation: str) -> None:
         _account_for_write(tensor, operation, node)
         return
     with torch.inference_mode(False), torch.enable_grad():
-        if node.name() in PASS_THROUGH_NODES and not is_materialised(tensor):
-            if tensor._may_attach:  # the function's forward ran under no_grad, which cut it from its head: undo that
+        if (node.name() in PASS_THROUGH_NODES or autograd.is_link(node)) and not state.needs_dense(tensor):
+            if tensor._may_attach or autograd.is_link(node):  # no_grad has cut it from its head: undo that
                 logits.cut, logits.storage.requires_grad = False, True
-                if logits.views and logits.views[-1][0].function is steps.detach:  # as does returning `input.detach()`
+                while logits.views and logits.views[-1][0].function is steps.detach:  # as has `input.detach()`
                     logits.views = logits.views[:-1]
             state.set_handle(tensor, autograd.pass_through(tensor, node))
             return

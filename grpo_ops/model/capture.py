@@ -123,13 +123,13 @@ class HeadCapture(TorchFunctionMode):
 
     def _sample_if_replayable(self, module: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor | None:
         """A first call may set the layer up. If a second changes anything, every call does."""
-        rows = two_rows(hidden, mixed=True)
+        rows = two_rows(hidden, swapped=False)
         with HeadCapture(rows, self.widths, self.options, Silent()):
             sample = forward(rows)
         if is_plainly_deferred(sample) or not isinstance(sample, Tensor) or not self._is_wide(sample.shape[-1]):
             return None
         between = Snapshot(module, hidden.device)
-        again = forward(two_rows(hidden, mixed=False))
+        again = forward(two_rows(hidden, swapped=True))
         return sample if not between.restore() and treats_rows_alike(sample, again) else None
 
     def _is_wide(self, width: int) -> bool:

@@ -76,13 +76,13 @@ def policy_within(model: nn.Module) -> nn.Module:
     """`language_model`, or else the one that `model` holds beside other modules, such as a value head."""
     _require_module(model)
     inside = [] if find_head(unwrapped(model)) is not None else _outermost_with_heads(model)
-    found = [each for each in inside if is_compiled(each)] or inside
-    if len(found) > 1 and not is_compiled(model):
+    uncompiled = [each for each in inside if not is_compiled(each)]  # the others defer by themselves
+    if len(uncompiled) > 1 and len(uncompiled) == len(inside):
         raise ValueError(
-            f"model is a {type(model).__name__} that holds {len(found)} language models; expected one, or "
+            f"model is a {type(model).__name__} that holds {len(inside)} language models; expected one, or "
             "grpo_ops.compile on the one that gives the logits"
         )
-    return found[0] if found else language_model(model)
+    return uncompiled[0] if len(uncompiled) == 1 else inside[0] if inside else language_model(model)
 
 
 def _outermost_with_heads(module: nn.Module) -> list[nn.Module]:

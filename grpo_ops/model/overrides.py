@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -114,12 +115,13 @@ def remove(model: nn.Module) -> None:
     for name, previous in vars(model).pop(STATE).previous.items():
         del vars(model)[name]
         vars(model).update({} if previous is None else {name: previous})
-    for name in _GUARDS:
+    for name in _UNSTORED:
         vars(model).pop(name, None)
 
 
 def _guard(model: nn.Module) -> None:
     vars(model).update({name: Override(model, function, name) for name, function in _GUARDS.items()})
+    vars(model)[CALL_METHOD] = functools.partial(_call, model)  # `Module.compile` would refuse an Override
 
 
 def _reduce(model: nn.Module, inner: Callable[..., Any], protocol: int) -> tuple[Any, ...]:
@@ -128,7 +130,7 @@ def _reduce(model: nn.Module, inner: Callable[..., Any], protocol: int) -> tuple
     if len(reduced) < 3 or not isinstance(reduced[2], dict):  # the class's own format
         return reduced
     create, arguments, attributes, *rest = reduced
-    attributes = {name: value for name, value in attributes.items() if name not in _GUARDS}
+    attributes = {name: value for name, value in attributes.items() if name not in _UNSTORED}
     unbound = {
         name: Override(None, value._function, value.__name__, value.replaced)
         for name, value in attributes.items()
@@ -149,8 +151,9 @@ def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], unboun
 
 
 @_untraced
-def _call(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Kernel libraries replace an instance's `forward`, ours included."""
+    inner = original(model, CALL_METHOD)
     if is_overridden(model):
         return inner(*args, **kwargs)
     return forward(model, inner, *args, **kwargs)
@@ -165,7 +168,8 @@ def _replicate(model: nn.Module, inner: Callable[..., Any]) -> nn.Module:
 
 
 _FUNCTIONS = {"forward": forward, "generate": generate}
-_GUARDS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, REPLICATE_METHOD: _replicate, CALL_METHOD: _call}
+_GUARDS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, REPLICATE_METHOD: _replicate}
+_UNSTORED = (*_GUARDS, CALL_METHOD)
 
 
 @stored_as(f"{_STORED}.Override")

@@ -1,10 +1,11 @@
 """Runs a layer with packed weights later, a few rows at a time, where that gives what running it now would."""
 
 import copy
+import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from grpo_ops._modes import autocast_dtype, without_autocast
 from grpo_ops._torch_internals import has_hooks, version
 from grpo_ops._validation import FLOAT_DTYPES
 
-_NOISE = 0.1  # quantising activations, as some layers do, lets a row's neighbours move it a little
+_DEPTH = 3  # of the objects within a layer's attributes that are kept as they were, such as its configuration
 
 
 @dataclass
@@ -68,12 +69,29 @@ def _bound_to(twin: nn.Module, module: nn.Module, value: Any) -> Any:
     return value
 
 
-def _frozen(module: nn.Module) -> nn.Module:
-    """The module as it is now, whatever is assigned to it later. Tensors are shared."""
+def _kept(value: Any, tensors: list[Tensor], depth: int = _DEPTH) -> Any:
+    if isinstance(value, Tensor):
+        tensors.append(value)
+    if depth == 0 or isinstance(value, (Tensor, ModuleType, enum.Enum)) or callable(value):
+        return value
+    if isinstance(value, (list, tuple)):
+        items = [_kept(item, tensors, depth - 1) for item in value]
+        return type(value)(items) if type(value) in (list, tuple) else value
+    if not isinstance(value, (dict, set)) and not hasattr(value, "__dict__"):
+        return value
+    twin = copy.copy(value)
+    if twin is not value and not isinstance(value, set):
+        contents = twin if isinstance(twin, dict) else vars(twin)
+        contents.update({name: _kept(item, tensors, depth - 1) for name, item in list(contents.items())})
+    return twin
+
+
+def _frozen(module: nn.Module, tensors: list[Tensor]) -> nn.Module:
+    """The module as it is now, whatever is assigned to it later. Its tensors are shared, and added to `tensors`."""
     twin = object.__new__(type(module))
-    vars(twin).update({name: _bound_to(twin, module, value) for name, value in _attributes(module).items()})
+    vars(twin).update({name: _kept(_bound_to(twin, module, value), tensors) for name, value in vars(module).items()})
     for name, child in module.named_children():
-        twin.add_module(name, _frozen(child))
+        twin.add_module(name, _frozen(child, tensors))
     return twin
 
 
@@ -81,18 +99,21 @@ class Replay:
     """A layer's own forward, without its hooks, which have run. It takes rows, and then the `trainable` parameters."""
 
     def __init__(self, module: nn.Module, ndim: int) -> None:
-        self._module, self._ndim = _frozen(module), ndim
+        tensors: list[Tensor] = []
+        self._module, self._ndim, self._is_tracked = _frozen(module, tensors), ndim, torch.is_grad_enabled()
         self.trainable = {
             name: tensor for name, tensor in module.named_parameters(remove_duplicate=False) if tensor.requires_grad
         }
-        self.constants = [tensor for tensor in (*module.parameters(), *module.buffers()) if not tensor.requires_grad]
+        self.constants = list({id(tensor): tensor for tensor in tensors if not tensor.requires_grad}.values())
 
     def __call__(self, rows: Tensor, *parameters: Tensor) -> Tensor:
-        module = _frozen(self._module)  # threads may replay at once
+        module = _frozen(self._module, [])  # threads may replay at once
         for name, parameter in zip(self.trainable, parameters, strict=True):
             owner, _, own_name = name.rpartition(".")
             vars(module.get_submodule(owner))[own_name] = parameter
-        logits = module.forward(rows.reshape(*[1] * (self._ndim - 2), -1, rows.shape[-1]))
+        with torch.set_grad_enabled(self._is_tracked or torch.is_grad_enabled()):
+            logits = module.forward(rows.reshape(*[1] * (self._ndim - 2), -1, rows.shape[-1]))
+        logits = logits if torch.is_grad_enabled() else logits.detach()
         return logits.reshape(*rows.shape[:-1], logits.shape[-1])
 
 
@@ -105,20 +126,20 @@ def has_hidden_code(module: nn.Module) -> bool:
     return False
 
 
-def two_rows(hidden: Tensor, *, mixed: bool) -> Tensor:
-    """The first row, last; and before it the last row, or else the first again."""
+def two_rows(hidden: Tensor, *, swapped: bool) -> Tensor:
+    """The last row and the first; or the first, and then minus the last, which no quantiser's scale depends on."""
     first, last = (hidden.detach()[(end,) * (hidden.ndim - 1)] for end in (0, -1))
-    rows = torch.stack([last if mixed else first, first]).view(*[1] * (hidden.ndim - 2), 2, -1)
+    rows = torch.stack([first, -last] if swapped else [last, first]).view(*[1] * (hidden.ndim - 2), 2, -1)
     return rows.requires_grad_(torch.is_grad_enabled())
 
 
-def treats_rows_alike(mixed: Tensor, repeated: Tensor) -> bool:
+def treats_rows_alike(straight: Tensor, swapped: Tensor) -> bool:
     """From the results for `two_rows`: whether a row gives the same in another place, beside another row."""
-    if mixed.shape[:-1].numel() != 2 or mixed.shape != repeated.shape:
+    if straight.shape[:-1].numel() != 2 or straight.shape != swapped.shape or not straight.is_floating_point():
         return False
-    ours, theirs = (each.detach().flatten(0, -2)[row].float() for each, row in ((mixed, 1), (repeated, 0)))
+    ours, theirs = (each.detach().flatten(0, -2)[row].float() for each, row in ((straight, 1), (swapped, 0)))
     ours, theirs = (each.masked_fill(each.abs() > 1e4, 0) for each in (ours, theirs))  # bans would hide any difference
-    return not bool((ours - theirs).norm() > _NOISE * ours.norm())
+    return not bool((ours - theirs).norm() > max(torch.finfo(straight.dtype).eps, 1e-5) * ours.norm())
 
 
 class Snapshot:
@@ -129,12 +150,17 @@ class Snapshot:
         self._buffers = [(each, version(each), each.clone()) for each in module.buffers() if each.ndim < 2]
         self._devices = [] if device.type in ("cpu", "meta") else [device]
         self._states = _random_states(self._devices)
+        values = [value for each in module.modules() for value in vars(each).values()]
+        self._generators = [(each, each.get_state()) for each in values if isinstance(each, torch.Generator)]
 
     def restore(self) -> bool:
         """Returns whether anything had changed."""
         modules = [(each, earlier) for each, earlier in self._attributes if not _same(earlier, vars(each))]
         buffers = [(each, values) for each, earlier, values in self._buffers if version(each) != earlier]
         has_drawn = not all(map(torch.equal, self._states, _random_states(self._devices)))
+        generators = [(each, state) for each, state in self._generators if not torch.equal(each.get_state(), state)]
+        for generator, state in generators:
+            generator.set_state(state)
         for module, attributes in modules:
             _restore(vars(module), attributes)
         for buffer, values in buffers:
@@ -143,7 +169,7 @@ class Snapshot:
             torch.set_rng_state(self._states[0])
             for device, state in zip(self._devices, self._states[1:], strict=True):
                 torch.get_device_module(device).set_rng_state(state, device)
-        return bool(modules or buffers or has_drawn)
+        return bool(modules or buffers or generators or has_drawn)
 
 
 def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:

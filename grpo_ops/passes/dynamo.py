@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from grpo_ops._nested import map_nested, nested_leaves
 from grpo_ops.ops import public
+from grpo_ops.passes.chunked import run_in_chunks
 from grpo_ops.passes.consumers import hollow_like
 from grpo_ops.passes.graph import Expression, emit, flatten, identity
 from grpo_ops.passes.recorder import Logits, Recorder, Storage, Unsupported
@@ -72,9 +73,13 @@ class DynamoRecorder(Recorder):
         result = program.run(inputs, lambda node, args, _: self._reuse(node.target, args))
         return self.example_of(result if expression.step.function is hollow_like else self._add(fresh, (result,)))
 
-    def materialise(self, logits: Logits) -> fx.Node:
+    def materialise(self, logits: Logits) -> fx.Node | None:
+        """None if that would take a loop over chunks."""
         structure, inputs = flatten(self._operand(logits))
-        return program_for(structure).run(inputs, lambda node, args, _: self._add(node.target, args))
+        program = program_for(structure)
+        if any(node.target is run_in_chunks for node in program.run.graph.nodes):
+            return None
+        return program.run(inputs, lambda node, args, _: self._add(node.target, args))
 
     def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any, result: Logits) -> None:
         """The view becomes a tensor of its own. Its former relatives are left to the original nodes."""

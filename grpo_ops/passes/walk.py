@@ -1,5 +1,6 @@
 """The pass over one of Dynamo's graphs. The original nodes stay right throughout, and go only if nothing needs them."""
 
+import math
 import operator
 import re
 import warnings
@@ -16,11 +17,20 @@ from grpo_ops.passes import steps
 from grpo_ops.passes.consumers import hollow_like
 from grpo_ops.passes.declarations import is_fused_op
 from grpo_ops.passes.dynamo import DynamoRecorder, with_nodes
-from grpo_ops.passes.graph import Role
+from grpo_ops.passes.effects import (
+    arguments_of,
+    examples_of,
+    function_of,
+    may_write,
+    overlap,
+    reads_no_values,
+    reads_size,
+    regions_of,
+)
+from grpo_ops.passes.graph import Expression, Role, is_narrow
 from grpo_ops.passes.recorder import Logits, Unsupported
 from grpo_ops.passes.rules import apply_rule, writes_in_place
 
-_SIZES = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, torch.ops.aten.sym_size.int)
 _SCORING = ("log_softmax", "cross_entropy")
 _VOCABULARY_RATIO = 8  # no layer but a head widens its input this much
 
@@ -35,6 +45,8 @@ class Walk:
         self.heads: dict[fx.Node, fx.Node] = {}  # the `linear` behind each of those nodes
         self.scored: set[fx.Node] = set()  # the heads whose GEMM is known to give logits
         self.reasons: dict[fx.Node, str] = {}
+        self.forgotten: set[fx.Node] = set()  # those that were among `values` before a write
+        self._outer_grad_modes: list[bool] = []
         self.returned: dict[int, Logits] = {}  # the outputs that were taken out, by position
         self.operands: list[fx.Node] = []  # what those are made from: the graph now returns these last
 
@@ -42,48 +54,71 @@ class Walk:
         examples = [node.meta.get("example_value") for node in self.graph.nodes]
         with internals.dynamo_s_fake_mode(nested_leaves(examples)):
             for node in list(self.graph.nodes):
-                function = _function_of(node)
-                if internals.sets_grad_mode(function):
-                    self.recorder.grad_enabled = bool(node.args[0])
-                elif function is not None:
-                    with self.graph.inserting_before(node):
-                        (self._visit_size if function in _SIZES else self._visit)(node, function)
+                with self.graph.inserting_before(node):
+                    self._visit(node)
         if not self.keeps_outputs:
             self._return_operands()
         self._remove_unused()
         self._warn_of_materialised_logits()
         self.module.recompile()
 
-    def _visit_size(self, node: fx.Node, function: Any) -> None:
+    def _visit_size(self, node: fx.Node) -> None:
         """The number of rows that a boolean index keeps depends on data. The hidden states can tell it as well."""
         source = node.all_input_nodes[0]
         logits = self.values.get(source)
-        if not isinstance(logits, Logits) or not logits.has_rows or function is Tensor.stride:
+        if not isinstance(logits, Logits) or not logits.has_rows or function_of(node) is Tensor.stride:
             return
         if has_free_unbacked_symbols(logits.like) and isinstance(logits.shape[-1], int):
             hollow = self.recorder.node_of(self.recorder.consume(hollow_like, logits, logits.shape[-1]))
             node.replace_input_with(source, hollow)
 
-    def _visit(self, node: fx.Node, function: Any) -> None:
-        sources = [source for source in node.all_input_nodes if source in self.values]
+    def _visit(self, node: fx.Node) -> None:
+        function, sources = function_of(node), [source for source in node.all_input_nodes if source in self.values]
+        if node.op == "output" and not self.keeps_outputs:
+            self._materialise_small_outputs(node)
+        elif function is None or self._follow_grad_mode(node, function):
+            return
+        elif reads_size(node):
+            self._visit_size(node)
+        elif not self._record(node, function, sources):
+            self._visit_other(node)
+
+    def _follow_grad_mode(self, node: fx.Node, function: Any) -> bool:
+        recorder, name = self.recorder, internals.grad_mode_function(function)
+        if name == "set":
+            recorder.grad_enabled = bool(node.args[0])
+        elif name == "enter inference":
+            self._outer_grad_modes.append(recorder.grad_enabled)
+            recorder.grad_enabled = not node.args[0]
+        elif name == "exit inference" and self._outer_grad_modes:
+            recorder.grad_enabled = self._outer_grad_modes.pop()
+        return name is not None
+
+    def _record(self, node: fx.Node, function: Any, sources: list[fx.Node]) -> bool:
         if sources and (getattr(function, "__name__", None) in _SCORING or is_fused_op(function)):
             self.scored.add(self.heads[sources[0]])
         try:
             if function is self.gemm:
                 self.values[node], self.heads[node] = self._root(node), node
-                return
-            if internals.hides_code(function):
-                self._visit_regions(node)
             elif sources:
                 self._follow(node, function, self.heads[sources[0]])
-                return
         except (Unsupported, RuntimeError) as refusal:  # the second is a question about a data-dependent size
             self.reasons[node] = str(refusal).splitlines()[0]
-        if writes_in_place(function, dict(node.kwargs)) or internals.hides_code(function):
-            self._note_write(node)
-        elif self.gemm is steps.linear:
-            for source in sources:
-                self._materialise_rows(source, node)
+        return node in self.heads
+
+    def _visit_other(self, node: fx.Node) -> None:
+        """A node that stays as it is."""
+        if may_write(self.module, node, [*self.recorder.captured, *examples_of(list(self.values))]):
+            self.forgotten.update(self.values)
+            self.values.clear()
+            self.recorder.forget()
+        for region in regions_of(self.module, node):
+            walk = Walk(region, self.gemm)
+            walk.recorder.grad_enabled = self.recorder.grad_enabled
+            self._visit_checkpoint(node, walk) if internals.is_checkpoint(node.target) else walk.run()
+        for source in node.all_input_nodes if self.gemm is steps.linear else ():
+            if not reads_no_values(node, source) and not overlap(examples_of(node), examples_of(source)):
+                self._materialise_part(source, node)
 
     def _root(self, node: fx.Node) -> Logits:
         named = dict(zip(("input", "weight", "bias", "dtype", "shard", "options"), node.args, strict=False))
@@ -101,15 +136,6 @@ class Walk:
         value = self.values.get(node) if isinstance(node, fx.Node) else None
         return value if isinstance(value, Logits) and value.storage not in self.recorder.outdated else None
 
-    def _visit_regions(self, node: fx.Node) -> None:
-        """A checkpoint, a branch or an autograd function is a graph of its own."""
-        for source in node.all_input_nodes:
-            body = operator.attrgetter(str(source.target))(self.module) if source.op == "get_attr" else None
-            if isinstance(body, fx.GraphModule):
-                walk = Walk(body, self.gemm)
-                walk.recorder.grad_enabled = self.recorder.grad_enabled
-                self._visit_checkpoint(node, walk) if internals.is_checkpoint(node.target) else walk.run()
-
     def _visit_checkpoint(self, node: fx.Node, walk: "Walk") -> None:
         """Passes in what the logits are made from, and the logits themselves only if the region still needs them."""
         given: dict[fx.Node, Any] = dict(zip(walk.graph.find_nodes(op="placeholder"), node.args[1:], strict=True))
@@ -121,7 +147,7 @@ class Walk:
                     inside[outer] = walk.graph.placeholder(f"operand_{outer.name}")
                 given[inside[outer]] = outer
                 inside[outer].meta["example_value"] = outer.meta["example_value"]
-            walk.recorder.captured += _tensors(outer)
+            walk.recorder.captured += examples_of(outer)
             return inside[outer]
 
         copies: dict[Any, Any] = {}
@@ -132,16 +158,23 @@ class Walk:
         left = set(walk.graph.nodes)
         node.args = node.args[0], *(outer for inner, outer in given.items() if inner in left)
 
-    def _materialise_rows(self, source: fx.Node, reader: fx.Node) -> None:
-        """Gives an operation that only reads a slice of the logits those rows alone."""
-        logits = self._current(source)
-        if logits is None or not logits.views or any(step.function is not steps.index_rows for step, _ in logits.views):
+    def _materialise_part(self, source: fx.Node, reader: fx.Node) -> None:
+        """Gives an operation that only reads a part of the logits that part alone."""
+        if (logits := self._current(source)) is None:
             return
-        if any(internals.share_memory(result, given) for result in _tensors(reader) for given in _tensors(source)):
-            return
-        reader.replace_input_with(source, self.recorder.materialise(logits))
-        if not statically_known_true(logits.like.numel() <= len(logits.storage.like) * logits.shape[-1]):
-            _warn(reader, source, self.reasons.get(reader, "it needs their values"))
+        is_small = _is_small(logits)
+        is_slice = logits.views and all(step.function is steps.index_rows for step, _ in logits.views)
+        if (is_small or is_slice) and (part := self.recorder.materialise(logits)) is not None:
+            reader.replace_input_with(source, part)
+            if not is_small:
+                _warn(reader, source, self.reasons.get(reader, "it needs their values"))
+
+    def _materialise_small_outputs(self, output: fx.Node) -> None:
+        """They are results, which need not go stale, unless other outputs are views of the same logits."""
+        for source in output.all_input_nodes:
+            logits, others = self._current(source), [each for each in output.all_input_nodes if each is not source]
+            if logits is not None and _is_small(logits) and not overlap(examples_of(source), examples_of(others)):
+                self._materialise_part(source, output)
 
     def _follow(self, node: fx.Node, function: Any, head: fx.Node) -> None:
         def known(arg: Any) -> Any:
@@ -149,7 +182,7 @@ class Walk:
                 return arg
             return self.values[arg] if arg in self.values else self.recorder.example_of(arg)
 
-        args, kwargs = map_nested((node.args, node.kwargs), known)
+        args, kwargs = map_nested(arguments_of(node), known)
         if any(isinstance(leaf, Logits) and leaf.storage in self.recorder.outdated for leaf in nested_leaves(args)):
             raise Unsupported("a view of them was written to")
         if function is operator.getitem and isinstance(args[0], tuple):
@@ -163,23 +196,15 @@ class Walk:
             node.replace_all_uses_with(self.recorder.node_of(result))
         self.heads[node] = head
 
-    def _note_write(self, node: fx.Node) -> None:
-        """Forgets everything if the node may write to logits, or to a tensor that they are made from."""
-        targets = node.all_input_nodes if "out" in node.kwargs or internals.hides_code(node.target) else node.args[:1]
-        watched = [*self.recorder.captured, *_tensors(list(self.values))]
-        if any(internals.share_memory(target, tensor) for target in _tensors(targets) for tensor in watched):
-            self.values.clear()
-            self.recorder.forget()
-
     def _return_operands(self) -> None:
         """Returns what logits are made from in their place, unless the graph has to materialise them anyway."""
         output: Any = self.graph.output_node()
         needed = {
             self.heads[source]
             for node in self.graph.nodes
-            if node not in self.heads and _function_of(node) not in _SIZES
-            for source in node.all_input_nodes
-            if source in self.heads and (node is not output or self._current(source) is None)
+            if node not in self.heads
+            for source in self._logits_read_by(node)
+            if node is not output or self._current(source) is None
         }
         self.returned = {
             position: self.values[node]
@@ -197,39 +222,46 @@ class Walk:
         """A write to logits is needed only if something later reads the same memory."""
         removable, read = {*self.heads, *self.recorder.added}, list[Tensor]()
         for node in reversed(self.graph.nodes):
-            writes = node in self.heads and writes_in_place(_function_of(node), dict(node.kwargs))
-            observed = writes and any(internals.share_memory(a, b) for a in _tensors(node.args[:1]) for b in read)
-            if node in removable and not node.users and not observed:
+            writes = node in self.heads and writes_in_place(function_of(node), dict(node.kwargs))
+            if (
+                node in removable
+                and not node.users
+                and not (writes and overlap(examples_of(node.args[:1] or node.kwargs), read))
+            ):
                 self.graph.erase_node(node)
-            elif _function_of(node) not in _SIZES:
-                read += _tensors([source for source in node.all_input_nodes if source in self.heads])
+            else:
+                read += examples_of(self._logits_read_by(node))
+
+    def _logits_read_by(self, node: fx.Node) -> list[fx.Node]:
+        return [each for each in node.all_input_nodes if each in self.heads and not reads_no_values(node, each)]
 
     def _warn_of_materialised_logits(self) -> None:
         warned = set()
         for node in self.graph.nodes:
-            if (node in self.heads and node is not self.heads[node]) or _function_of(node) in _SIZES:
-                continue
-            for source in node.all_input_nodes:
-                head = self.heads.get(source)
-                if head is not None and head not in warned and (head in self.scored or _is_wide(head)):
+            for source in () if self.heads.get(node, node) is not node else self._logits_read_by(node):
+                if (head := self.heads[source]) not in warned and (head in self.scored or _is_wide(head)):
                     warned.add(head)
-                    _warn(node, source, self.reasons.get(node, "it needs their values"))
+                    written = "they, or what they are made from, may have been written to"
+                    _warn(
+                        node,
+                        source,
+                        self.reasons.get(node, written if source in self.forgotten else "it needs their values"),
+                    )
 
 
-def _function_of(node: fx.Node) -> Any:
-    if node.op == "call_method":
-        return getattr(Tensor, str(node.target), None)
-    return node.target if node.op == "call_function" else None
-
-
-def _tensors(nodes: Any) -> list[Tensor]:
-    examples = [node.meta.get("example_value") for node in nested_leaves(nodes) if isinstance(node, fx.Node)]
-    return [example for example in nested_leaves(examples) if isinstance(example, Tensor)]
+def _is_small(logits: Logits) -> bool:
+    """Whether it has at most one row for each sequence, or a few columns."""
+    root = logits.expression()
+    while parents := [arg for arg in root.args if isinstance(arg, Expression)]:
+        root = parents[0]
+    hidden, (*rows, width) = root.args[0].meta["example_value"], logits.computed.shape
+    has_few_columns = isinstance(width, int) and root.step.width > 0 and is_narrow(width, root.step.width)
+    return has_few_columns or statically_known_true(math.prod(rows) <= (hidden.shape[0] if hidden.ndim > 2 else 1))
 
 
 def _is_wide(head: fx.Node) -> bool:
     return head.op != "placeholder" and statically_known_true(
-        _tensors(head)[0].shape[-1] > _VOCABULARY_RATIO * _tensors(head.all_input_nodes)[0].shape[-1]
+        examples_of(head)[0].shape[-1] > _VOCABULARY_RATIO * examples_of(head.all_input_nodes)[0].shape[-1]
     )
 
 

@@ -84,8 +84,11 @@ def forward_in_layout(
     is_required = "attention_mask" in parameters and parameters["attention_mask"].default is inspect.Parameter.empty
     if ("attention_mask" in parameters or takes_any) and (is_required or _needs_mask(base, inputs)):
         inputs["attention_mask"] = layout.attention_mask
+    by_name = "input_ids" in parameters or [each.kind for each in parameters.values()][1:] == [
+        inspect.Parameter.VAR_KEYWORD
+    ]
     with _deferring(inner), gradients_through_checkpoints(base):
-        output = model(input_ids=input_ids, **inputs) if "input_ids" in parameters else model(input_ids, **inputs)
+        output = model(input_ids=input_ids, **inputs) if by_name else model(input_ids, **inputs)
     return _aligned(SimpleNamespace(logits=output) if isinstance(output, Tensor) else output, layout, align)
 
 

@@ -46,11 +46,12 @@ CONTEXTS = {
     "autocast": within(lambda: torch.autocast("cpu", torch.bfloat16)),
     "checkpoint": lambda function, *args: checkpoint(function, *args, use_reentrant=False),
     "reentrant": lambda function, x, y, n: checkpoint(function, x, y, n, use_reentrant=True),
+    "nested": lambda function, *args: checkpoint(CONTEXTS["checkpoint"], function, *args, use_reentrant=False),
     "inference": within(torch.inference_mode),
     "offload": within(lambda: torch.autograd.graph.saved_tensors_hooks(lambda x: [x.detach().clone()], lambda x: x[0])),
     "thread": in_thread,
 }
-TRACEABLE = ("plain", "no_grad", "autocast", "checkpoint")
+TRACEABLE = ("plain", "no_grad", "autocast", "checkpoint", "inference")
 EVENTS = {  # each takes the hidden states and the head
     "write weight": lambda hidden, head: head.weight.detach().mul_(1.5),
     "write data": lambda hidden, head: head.weight.data.mul_(1.5),
@@ -90,7 +91,7 @@ def draw(seed, *, traced=False):
     steps = []
     for _ in range(pick.randint(2, 9)):
         name, context = pick.choice(names), pick.choice(contexts)
-        if name in WRITES and context in ("checkpoint", "reentrant", "inference", "offload"):
+        if name in WRITES and context in ("checkpoint", "nested", "reentrant", "inference", "offload"):
             context = "plain"  # PyTorch itself then gives wrong gradients, without a word
         if context == "reentrant" and any(step[1] in ("no_grad", "inference") for step in steps):
             context = "plain"  # it would ask whether a view made there requires grad
@@ -208,7 +209,9 @@ def assert_same(program, found, expected):
 
 
 def writes_after_a_checkpoint(program):
-    first = next((at for at, step in enumerate(program.steps) if step[1] == "checkpoint"), len(program.steps))
+    first = next(
+        (at for at, step in enumerate(program.steps) if step[1] in ("checkpoint", "nested")), len(program.steps)
+    )
     return any(step[0] in WRITES for step in program.steps[first:])
 
 

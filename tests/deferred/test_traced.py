@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
 from grpo_ops import DeferredLogits, KernelOptions, defer_logits, selective_log_softmax
-from tests.deferred.test_traps import TOKENS, head, scored
+from tests.deferred.test_traps import TOKENS, SumOfCubes, head, scored
 from tests.observe import cpu_work
 
 pytestmark = pytest.mark.slow
@@ -39,6 +39,69 @@ def write_through_a_view(z):
     return scored(z)
 
 
+@torch.library.custom_op("tests::ban", mutates_args=["logits"])
+def ban(count: int, logits: torch.Tensor) -> None:
+    logits[..., :count] = -3
+
+
+def write_through_numpy(z):
+    z.numpy()[..., :30] = 2
+
+
+WRITES = [
+    lambda z: torch.nn.functional.hardtanh(z, -1.0, 1.0, True),
+    lambda z: torch.nn.functional.relu(z[:, 1:], True),
+    lambda z: ban(30, z[:, 1:]),
+    lambda z: torch.clamp_(input=z, min=0.0),
+    write_through_numpy,
+]
+
+
+@pytest.mark.filterwarnings("ignore:grpo_ops")
+@pytest.mark.parametrize("write", WRITES)
+def test_no_write_is_lost(write):
+    def use(z):
+        write(z)
+        return scored(z)
+
+    with torch.no_grad():
+        torch.testing.assert_close(outcome(compiled(use)), outcome(lambda *head: use(linear(*head))))
+
+
+def test_a_write_to_the_hidden_states_leaves_the_logits_as_they_were():
+    def step(hidden, weight, bias):
+        hidden = hidden * 1
+        z = defer_logits(hidden, weight, bias)
+        torch.nn.functional.relu(hidden, True)
+        return scored(z)
+
+    with torch.no_grad(), pytest.warns(UserWarning, match="may have been written to"):
+        found = torch.compile(step, backend="aot_eager", fullgraph=True)(*head())
+    torch.testing.assert_close(found, scored(linear(*head())))
+
+
+def with_a_reference_in_inference_mode(z):
+    with torch.inference_mode():
+        reference = z / 2
+    return scored(z) - scored(reference).clone()
+
+
+def test_other_uses_of_the_hidden_states_build_nothing():
+    def step(hidden, weight, bias):
+        z = defer_logits(hidden, weight, bias)
+        values = checkpoint(lambda x: x.tanh().sum(-1), hidden, use_reentrant=False) + SumOfCubes.apply(hidden)
+        return scored(z) + values
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="grpo_ops")
+        torch.testing.assert_close(outcome(torch.compile(step, backend="aot_eager", fullgraph=True)), outcome(step))
+
+
+def test_small_results_are_ordinary_tensors():
+    results = compiled(lambda z: (z.log_softmax(-1)[..., 3], z[:, -1].softmax(-1), z.new_zeros(2)))(*head())
+    assert [type(result) for result in results] == [torch.Tensor] * 3
+
+
 @pytest.mark.filterwarnings("ignore:grpo_ops")
 @pytest.mark.parametrize(
     "use",
@@ -50,6 +113,7 @@ def write_through_a_view(z):
         lambda z: -(z**2) @ z.mT,
         lambda z: scored(z.div_(0.7)),
         write_through_a_view,
+        with_a_reference_in_inference_mode,
     ],
 )
 def test_every_operation_gives_the_true_result(use):
@@ -75,6 +139,8 @@ def after_a_graph_break(z):
         lambda z: z[:, -1].sort().values,
         lambda z: checkpoint(scored, z[:, :], use_reentrant=False),
         closed_over,
+        lambda z: sum(checkpoint(lambda row: row.logsumexp(-1), z[i], use_reentrant=False) for i in range(2)),
+        lambda z: z.log_softmax(-1)[..., 3].mean(),
         after_a_graph_break,
     ],
 )

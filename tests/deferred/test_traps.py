@@ -254,6 +254,16 @@ def built_after_a_checkpoint(logits):
     return fused + logits.sort().values[..., 3]
 
 
+def nested_checkpoints(logits):
+    return checkpoint(lambda z: checkpoint(scored, z / 2, use_reentrant=False) * 2, logits, use_reentrant=False)
+
+
+def derived_in_inference_mode(logits):
+    with torch.inference_mode():
+        other = logits[torch.tensor([1, 0])] * torch.linspace(1, 2, 101)
+    return scored(logits + other)
+
+
 def built_between_checkpoints(logits):
     first = checkpoint(scored, logits, use_reentrant=False)
     return first + logits.sort().values[..., 3] + checkpoint(scored, logits[:, :], use_reentrant=False)
@@ -372,6 +382,8 @@ def learned_temperature(logits):
         checkpoint_that_builds_some_rows,
         built_after_a_checkpoint,
         built_between_checkpoints,
+        nested_checkpoints,
+        derived_in_inference_mode,
         retained_for_a_view_of_a_view,
         gradient_of_the_built_term_alone,
         reentrant_checkpoint,

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def plain(self, forward, hidden):
 
 
 def dropping(self, forward, hidden):
-    return forward(nn.functional.dropout(hidden, 0.01 if len(hidden) == 1 else 0.3)) * self.factor
+    return forward(nn.functional.dropout(hidden, 0.01)) * self.factor
 
 
 def counting(self, forward, hidden):
@@ -51,6 +52,30 @@ def mixing_rows(self, forward, hidden):
     return forward(hidden.cumsum(-2)) * self.factor
 
 
+def mixing_a_little(self, forward, hidden):
+    return forward(hidden + 0.03 * hidden.roll(1, -2)) * self.factor
+
+
+def by_position(self, forward, hidden):
+    return forward(hidden * (1 + 0.02 * torch.arange(hidden.shape[-2]))[:, None]) * self.factor
+
+
+def with_its_own_generator(self, forward, hidden):
+    return forward(hidden * (1 + 0.02 * torch.randn(hidden.shape, generator=self.generator))) * self.factor
+
+
+def by_grad_mode(self, forward, hidden):
+    return forward(hidden) * (self.factor if torch.is_grad_enabled() else 1)
+
+
+def configured(self, forward, hidden):
+    return forward(hidden) / self.config.temperatures[0]
+
+
+BEHAVIOURS = [plain, dropping, counting, averaging, with_a_child, mixing_rows, mixing_a_little, by_position]
+BEHAVIOURS += [with_its_own_generator, by_grad_mode, configured]
+
+
 def build(base, behaviour):
     class Head(base):
         def forward(self, hidden):
@@ -58,6 +83,7 @@ def build(base, behaviour):
 
     head = Head(32, 101)
     head.factor, head.calls, head.child = 2.0, 0, nn.Tanh()
+    head.config, head.generator = SimpleNamespace(temperatures=[0.7]), torch.Generator().manual_seed(0)
     head.register_buffer("mean", torch.zeros(()))
     return PlainLM(head=head)
 
@@ -68,13 +94,13 @@ def run(model, behaviour):
         hooked.register_forward_hook(lambda _, args, output: calls.append(output.shape) or output * 0.5)
     torch.manual_seed(1)
     logits = model(IDS)
-    head.factor, draw = 7.0, torch.rand(())
+    head.factor, head.config.temperatures[0], draw = 7.0, 3.0, torch.rand(())
     logprobs = grpo_ops.selective_log_softmax(logits, IDS)
     return logprobs, gradients_of(model, logprobs), [len(calls), head.calls], head.mean, draw
 
 
 @pytest.mark.filterwarnings("ignore:grpo_ops")
-@pytest.mark.parametrize("behaviour", [plain, dropping, counting, averaging, with_a_child, mixing_rows])
+@pytest.mark.parametrize("behaviour", BEHAVIOURS)
 @pytest.mark.parametrize("base", [BanningHead, PackedHead, PackedHeadWithItsOwnProduct])
 def test_hooks_random_numbers_and_attributes(base, behaviour):
     model = build(base, behaviour)
@@ -99,9 +125,11 @@ def test_a_packed_head_that_cannot_be_run_again_is_reported_and_left_as_it_was()
     assert model.lm_head.calls == 1
 
 
-def test_a_write_to_packed_weights_makes_the_logits_stale():
+@pytest.mark.parametrize("name", ["weight", "factor"])
+def test_a_write_to_a_packed_head_s_tensors_makes_the_logits_stale(name):
     model = grpo_ops.compile(build(PackedHeadWithItsOwnProduct, plain))
+    model.lm_head.factor = torch.tensor(2.0)
     logits = model(IDS)
-    model.lm_head.weight.add_(1)
+    getattr(model.lm_head, name).add_(1)
     with pytest.raises(RuntimeError, match="stale"):
         logits.logsumexp(-1)

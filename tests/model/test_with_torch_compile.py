@@ -56,6 +56,14 @@ def test_torch_compile_around_a_compiled_model(compile_first):
     assert backend.op_count > 50  # the trunk is in a graph
 
 
+def test_the_module_s_own_compile_method():
+    model, inputs = PlainLM(), {"input_ids": torch.randint(101, (2, 7))}
+    expected, backend = score(model, inputs, deferred=False), CompileCounterWithBackend("eager")
+    grpo_ops.compile(model, strict=True).compile(backend=backend)
+    assert_same_scores(score(model, inputs, deferred=True), expected)
+    assert backend.op_count > 0
+
+
 @pytest.mark.filterwarnings("error:grpo_ops")
 def test_a_compiled_step_around_a_compiled_model():
     def step(ids, advantages):

@@ -71,5 +71,5 @@ def test_refusals():
     model.reference = tiny_models.build("llama")[0]
     with pytest.raises(ValueError, match="holds 2 language models"):
         grpo_ops.completion_forward(model, PROMPTS, COMPLETIONS)
-    grpo_ops.compile(model.policy)
-    assert grpo_ops.completion_forward(model, PROMPTS, COMPLETIONS)["logits"].shape[:2] == COMPLETIONS.shape
+    grpo_ops.compile(model.reference)
+    assert isinstance(grpo_ops.completion_forward(model, PROMPTS, COMPLETIONS)["logits"], grpo_ops.DeferredLogits)
