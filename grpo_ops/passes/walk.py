@@ -82,6 +82,8 @@ class Walk:
             self._visit_size(node)
         elif not self._record(node, function, sources):
             self._visit_other(node)
+        elif overlap(_written_by_rule(node), self.recorder.captured):  # one `linear` gave another its input
+            self._forget()
 
     def _follow_grad_mode(self, node: fx.Node, function: Any) -> bool:
         recorder, name = self.recorder, internals.grad_mode_function(function)
@@ -109,9 +111,7 @@ class Walk:
     def _visit_other(self, node: fx.Node) -> None:
         """A node that stays as it is."""
         if may_write(self.module, node, [*self.recorder.captured, *examples_of(list(self.values))]):
-            self.forgotten.update(self.values)
-            self.values.clear()
-            self.recorder.forget()
+            self._forget()
         for region in regions_of(self.module, node):
             walk = Walk(region, self.gemm)
             walk.recorder.grad_enabled = self.recorder.grad_enabled
@@ -119,6 +119,11 @@ class Walk:
         for source in node.all_input_nodes if self.gemm is steps.linear else ():
             if not reads_no_values(node, source) and not overlap(examples_of(node), examples_of(source)):
                 self._materialise_part(source, node)
+
+    def _forget(self) -> None:
+        self.forgotten.update(self.values)
+        self.values.clear()
+        self.recorder.forget()
 
     def _root(self, node: fx.Node) -> Logits:
         named = dict(zip(("input", "weight", "bias", "dtype", "shard", "options"), node.args, strict=False))
@@ -222,15 +227,10 @@ class Walk:
         """A write to logits is needed only if something later reads the same memory."""
         removable, read = {*self.heads, *self.recorder.added}, list[Tensor]()
         for node in reversed(self.graph.nodes):
-            writes = node in self.heads and writes_in_place(function_of(node), dict(node.kwargs))
-            if (
-                node in removable
-                and not node.users
-                and not (writes and overlap(examples_of(node.args[:1] or node.kwargs), read))
-            ):
+            if node in removable and not node.users and not overlap(_written_by_rule(node), read):
                 self.graph.erase_node(node)
             else:
-                read += examples_of(self._logits_read_by(node))
+                read += examples_of([each for each in node.all_input_nodes if not reads_no_values(node, each)])
 
     def _logits_read_by(self, node: fx.Node) -> list[fx.Node]:
         return [each for each in node.all_input_nodes if each in self.heads and not reads_no_values(node, each)]
@@ -247,6 +247,10 @@ class Walk:
                         source,
                         self.reasons.get(node, written if source in self.forgotten else "it needs their values"),
                     )
+
+
+def _written_by_rule(node: fx.Node) -> list[Tensor]:
+    return examples_of(node.args[:1] or node.kwargs) if writes_in_place(function_of(node), dict(node.kwargs)) else []
 
 
 def _is_small(logits: Logits) -> bool:

@@ -208,9 +208,10 @@ def assert_same(program, found, expected):
         )
 
 
-def writes_after_a_checkpoint(program):
+def writes_after_a_region(program):
     first = next(
-        (at for at, step in enumerate(program.steps) if step[1] in ("checkpoint", "nested")), len(program.steps)
+        (at for at, step in enumerate(program.steps) if step[1] in ("checkpoint", "nested", "offload")),
+        len(program.steps),
     )
     return any(step[0] in WRITES for step in program.steps[first:])
 
@@ -228,8 +229,8 @@ def check(program):
             return "stale"
         if "call retain_grad() on them before" in str(error) and program.retained:
             return "refused"
-        if "modified by an inplace operation" in str(error) and writes_after_a_checkpoint(program):
-            return "refused"  # as for ordinary logits, if the region had saved anything
+        if "modified by an inplace operation" in str(error) and writes_after_a_region(program):
+            return "refused"  # as for ordinary logits, had the region saved them without a copy
         if program.backend and valid_part(program, traces=True)[0] is None:
             return "invalid"  # torch.compile refuses it on ordinary logits too
         raise
@@ -258,7 +259,7 @@ def check_memory(program):
         with cpu_work() as work:
             outcome(program, deferred=True, with_values=False, **settings)
     except RuntimeError as error:
-        if "strict=True forbids" not in str(error) and not writes_after_a_checkpoint(program):
+        if "strict=True forbids" not in str(error) and not writes_after_a_region(program):
             raise
         return "refused"
     assert max(work.allocations) <= workspace

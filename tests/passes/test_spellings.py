@@ -188,6 +188,19 @@ def write_to_the_hidden_states(logits, hidden):
     return logits.logsumexp(-1)
 
 
+def write_that_an_unknown_view_shows(logits, hidden):
+    view = logits.expand(2, 5, -1)
+    logits.div_(0.5)
+    return view.sort().values
+
+
+def write_to_the_result_of_an_earlier_linear(logits, hidden):
+    earlier = logits[..., :8]
+    later = torch.nn.functional.linear(earlier, hidden[0])
+    logits.mul_(2)
+    return later.logsumexp(-1)
+
+
 def write_that_another_user_reads(logits, hidden):
     logits.div_(0.5)
     return logits.logsumexp(-1) + logits.sort(-1).values[..., 0]
