@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
+TRAINERS := $(VENV)-trainers
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-quick lint peers test-versions test-install
+.PHONY: demo test test-quick test-trainers lint peers test-versions test-install
 
 demo: $(VENV)/.demo
 	$(BIN)/grpo-ops demo
@@ -14,6 +15,18 @@ test: $(VENV)/.dev
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
+
+# Other trainers' own functions on a compiled model. Their requirements would replace torch, transformers and TRL.
+test-trainers: $(TRAINERS)/.installed
+	$(BIN)/pytest $(PYTEST_FLAGS) tests/trainers --trainers $(TRAINERS)
+
+$(TRAINERS)/.installed: tests/trainers/releases.txt | $(VENV)/.dev
+	rm -rf $(TRAINERS)
+	grep -v '^#' $< | while read -r release; do \
+		FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(BIN)/python -m pip install --quiet \
+		--no-deps --no-compile --no-build-isolation --ignore-requires-python --target "$(TRAINERS)/$$release" "$$release" \
+		|| exit 1; done
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

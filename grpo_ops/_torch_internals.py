@@ -102,6 +102,11 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) or is_fake(tensor)
 
 
+def makes_jagged_view(function: Any) -> bool:
+    """Whether `torch.nested.narrow` ends in this, which takes values, offsets, a dummy, lengths and a dimension."""
+    return function is getattr(torch, "_nested_view_from_jagged", None)
+
+
 @_serves("compile")
 def native_linear() -> Any:
     """`torch.nn.functional.linear`, whatever has replaced it."""

@@ -17,6 +17,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--trainers", help="the folder in which `make test-trainers` has installed other trainers")
+
+
 def pytest_configure(config):
     # Inductor's cache does not notice an edited backward formula.
     cache = tempfile.TemporaryDirectory(prefix="grpo-ops-inductor-", ignore_cleanup_errors=True)

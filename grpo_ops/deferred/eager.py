@@ -14,6 +14,7 @@ from grpo_ops._nested import map_nested
 from grpo_ops._settings import decode
 from grpo_ops._torch_internals import is_plain
 from grpo_ops.deferred.autograd import anchor
+from grpo_ops.deferred.shapes import call_on_meta
 from grpo_ops.deferred.staleness import Root
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.options import KernelOptions
@@ -47,7 +48,7 @@ class EagerRecorder(Recorder):
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
         try:
-            return function(*map_nested(args, without_data))
+            return call_on_meta(function, map_nested(args, without_data))
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise Unsupported(f"its result has no known shape ({str(error).splitlines()[0]})") from error
 

@@ -34,6 +34,16 @@ class Reporter:
             self.warned.add(place)
             warnings.warn(f"{message}. The result is right, but the memory is not saved.{advice}", stacklevel=level)
 
+    def report_bypass(self, model: str) -> None:
+        """No logits are built, so `strict` has nothing to forbid."""
+        if (place := ("bypass", "", 0)) not in self.warned:
+            self.warned.add(place)
+            warnings.warn(
+                f"grpo_ops: compile has no effect here: {model} was run without calling its head, as a trainer's own "
+                "fused head or loss does. Switch that off. For TRL's GRPOTrainer, use grpo_ops.integrations.trl.",
+                stacklevel=1,
+            )
+
 
 class Silent(Reporter):
     def report(self, operation: str, reason: str) -> None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +16,14 @@ from grpo_ops._torch_internals import saved_tensor_hooks
 from grpo_ops.ops.public import linear_statistics
 from grpo_ops.passes.consumers import ENTROPY
 
+_MANY_SWEEPS = 64
 _lock = threading.Lock()  # threads may score different rows of the same logits
 
 
 @dataclass
 class _Swept:
     places: Tensor  # [2, N]: the number of the part that holds each of the head's rows, or -1, and its place in it
+    row_scales: Tensor | None  # [N]: those that the rows were last swept with
     parts: list[Tensor] = field(default_factory=list)  # each [2, n]: entropy and logsumexp
 
 
@@ -45,24 +48,27 @@ class SweepMemo:
         rows = rows[..., 0]
 
         named = linear_statistics.signature.name(args)
-        tail = named["scale"], named["softcap"]
+        row_scale = None if named["row_scale"] is None else named["row_scale"].flatten()
+        tail = named["scale"], named["softcap"], None if row_scale is None else row_scale.dtype
         tracked = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         if named["tokens"] is None:
             for differentiable in {True, tracked}:
                 with _lock:
-                    found = self._find((*tail, differentiable), rows)
+                    found = self._find((*tail, differentiable), rows, row_scale)
                 if found is not None:
                     return None, *(found if tracked else found.detach())
         results = target(*args)
         with _lock:
-            self._add((*tail, tracked), rows.flatten(), results)
+            self._add((*tail, tracked), rows.flatten(), row_scale, results)
         return results
 
-    def _find(self, key: tuple[Any, ...], rows: Tensor) -> Tensor | None:
+    def _find(self, key: tuple[Any, ...], rows: Tensor, row_scale: Tensor | None) -> Tensor | None:
         """Joins only the parts that hold these rows, or each lookup would depend on every earlier sweep."""
         if (swept := self._swept.get(key)) is None or rows.numel() == 0:
             return None
         numbers, places = swept.places[:, rows.flatten()]
+        if swept.row_scales is not None:
+            numbers = numbers.masked_fill(swept.row_scales[rows.flatten()] != row_scale, -1)
         used = numbers.unique()
         if (wanted := used.tolist())[0] < 0:
             return None
@@ -72,10 +78,22 @@ class SweepMemo:
             parts, places = [torch.cat(parts, dim=1)], places + starts[torch.searchsorted(used, numbers.contiguous())]
         return parts[0][:, places].view(2, *rows.shape)
 
-    def _add(self, key: tuple[Any, ...], rows: Tensor, results: tuple[Tensor, ...]) -> None:
+    def _add(self, key: tuple[Any, ...], rows: Tensor, row_scale: Tensor | None, results: tuple[Tensor, ...]) -> None:
         if key not in self._swept:
-            self._swept[key] = _Swept(rows.new_full((2, math.prod(self._shape)), -1))
+            count = math.prod(self._shape)
+            self._swept[key] = _Swept(
+                rows.new_full((2, count), -1), None if row_scale is None else row_scale.new_empty(count)
+            )
         swept = self._swept[key]
+        own_places = torch.arange(len(rows), device=self._device)
         swept.places[0].index_fill_(0, rows, len(swept.parts))
-        swept.places[1].index_copy_(0, rows, torch.arange(len(rows), device=self._device))
+        swept.places[1].index_copy_(0, rows, own_places)
+        if swept.row_scales is not None and row_scale is not None:
+            swept.row_scales[rows] = row_scale[swept.places[1][rows]]  # a row may come twice, with two scales
         swept.parts.append(torch.stack(results[ENTROPY:]).reshape(2, len(rows)))
+        if len(swept.parts) == _MANY_SWEEPS and all(part.shape[1] == 1 for part in swept.parts):
+            warnings.warn(
+                "grpo_ops: a loop scores the logits one token at a time. Each then reads the whole head, which is "
+                "many times slower than without grpo_ops. Score them in one call, or loop over logits[None].",
+                stacklevel=1,
+            )

@@ -8,6 +8,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from types import MethodType, SimpleNamespace
 from typing import Any
@@ -25,16 +27,17 @@ from grpo_ops.trainer.layout import Layout
 
 __all__ = ["GRPOTrainer"]
 
-_SERVED_VERSION = "1.20"
+_TESTED_VERSION, _OLDEST_VERSION = (1, 20), (1, 15)
 
 try:
     import trl
 except ModuleNotFoundError as error:
-    raise ImportError(f"grpo_ops.integrations.trl needs TRL {_SERVED_VERSION}.x: install grpo-ops[trl]") from error
-if trl.__version__.split(".")[:2] != _SERVED_VERSION.split("."):
+    raise ImportError("grpo_ops.integrations.trl needs TRL: install grpo-ops[trl]") from error
+_VERSION = tuple(int(part) for part in re.findall(r"\d+", trl.__version__)[:2])
+if _VERSION < _OLDEST_VERSION:
     raise ImportError(
-        f"TRL {trl.__version__} is installed; grpo_ops.integrations.trl serves TRL {_SERVED_VERSION}.x. "
-        "With any other, write the step on grpo_ops.completion_forward and grpo_ops.grpo_loss."
+        f"TRL {trl.__version__} is installed; grpo_ops.integrations.trl needs 1.15 or later. Before that, TRL's own "
+        "trainer reads the model's logits: give it grpo_ops.compile(model)."
     )
 
 # A subclass that overrides one of these has changed the objective, which grpo_loss would not know.
@@ -51,6 +54,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     @functools.wraps(trl.GRPOTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if _VERSION != _TESTED_VERSION:
+            _warn_of_untested_version()
         for module in self.model.modules():
             _let_copies_run_themselves(module)
 
@@ -78,11 +83,14 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         # Neither evaluation nor an entropy quantile, which needs every score first, gains from a single pass.
-        is_one_pass = self.model.training and self.top_entropy_quantile >= 1
-        is_stock = super()._compute_loss.__func__ is trl.GRPOTrainer._compute_loss and all(
-            _function_of(getattr(self, name)) is getattr(GRPOTrainer, name) for name in _PARTS_OF_THE_LOSS
+        # Another release may have changed a formula.
+        is_one_pass = _VERSION == _TESTED_VERSION and self.model.training and self.top_entropy_quantile >= 1
+        is_stock = (
+            is_one_pass
+            and super()._compute_loss.__func__ is trl.GRPOTrainer._compute_loss
+            and all(_function_of(getattr(self, name)) is getattr(GRPOTrainer, name) for name in _PARTS_OF_THE_LOSS)
         )
-        if not (is_one_pass and is_stock):
+        if not is_stock:
             return super()._compute_loss(model, inputs)
 
         steps, old_logprobs, losses = self.current_gradient_accumulation_steps, inputs.get("old_per_token_logps"), []
@@ -112,6 +120,15 @@ class GRPOTrainer(trl.GRPOTrainer):
         super()._compute_loss(stand_in, inputs)  # on detached [B, T] values, for the logs alone
         (loss,) = losses
         return loss + self.router_aux_loss_coef * stand_in.aux_loss / steps if self.aux_loss_enabled else loss
+
+
+@functools.cache
+def _warn_of_untested_version() -> None:
+    warnings.warn(
+        f"grpo_ops: the drop-in's loss is that of TRL 1.20, and TRL {trl.__version__} is installed. TRL's own loss "
+        "runs instead, on log-probs from grpo_ops. No logits are built, but a trainable head takes one more GEMM.",
+        stacklevel=3,
+    )
 
 
 def _let_copies_run_themselves(module: nn.Module) -> None:
@@ -167,7 +184,11 @@ class _StandIn:
     aux_loss: Tensor | None = None
 
     def __call__(self, *, input_ids: Tensor, attention_mask: Tensor, **inputs: Any) -> SimpleNamespace:
-        del inputs["labels"], inputs["fused_lm_head"]
+        if not inputs.pop("fused_lm_head", False) or inputs.pop("labels", None) is None:
+            raise RuntimeError(
+                f"TRL {trl.__version__} asks its model for log-probs in a way that the drop-in does not know. Use "
+                "TRL 1.20, or write the step on grpo_ops.completion_forward and grpo_ops.grpo_loss."
+            )
         start, support = input_ids.shape[1] - self.completion_width, inputs.pop("support_ids", None)
         multiple, config = self.trainer.pad_to_multiple_of or 1, self.trainer.model.config.get_text_config()
         layout = Layout.of(attention_mask[:, :start], attention_mask[:, start:], multiple, needs_prompts=False)

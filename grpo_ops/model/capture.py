@@ -17,7 +17,7 @@ from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.wrappers import as_dtensor, is_dtensor, is_gathered
 from grpo_ops.model.replay import Replay, Snapshot, UnderAutocast, has_hidden_code, treats_rows_alike, two_rows
 
-_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 def find_head(model: nn.Module) -> nn.Module | None:
@@ -57,7 +57,7 @@ class HeadCapture(TorchFunctionMode):
         if function is native_linear() and not self.paused:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             operands = named["input"], *(as_dtensor(named.get(name), self.distributed) for name in ("weight", "bias"))
-        elif function in _MATMULS and not self.paused and len(args) == 2 and args[1].ndim == 2:
+        elif function in MATMULS and not self.paused and len(args) == 2 and args[1].ndim == 2:
             operands = args[0], args[1].T, None
         if operands is None or not self._is_vocabulary_gemm(*operands[:2]):
             return function(*args, **kwargs)

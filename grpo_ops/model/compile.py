@@ -14,6 +14,7 @@ from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.model import overrides
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.overrides import STATE, State
+from grpo_ops.model.tied import head_or_tied
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +32,8 @@ def compile(
     Calling it again only replaces the settings.
 
     Args:
-        model: A module with `get_output_embeddings()` or an `lm_head`, or a wrapper around one.
+        model: A module with `get_output_embeddings()` or an `lm_head`, or one that multiplies by its embeddings'
+            weight; or a wrapper around one.
         strict: Raise, instead of warning, where logits would be built in full.
         trunk_backend: A `torch.compile` backend, such as `"inductor"`, for the decoder blocks.
         options: How the ops sweep the vocabulary.
@@ -95,7 +97,7 @@ def language_model(model: nn.Module) -> nn.Module:
     """`model` without the wrappers of DDP, FSDP, DeepSpeed or `torch.compile`."""
     _require_module(model)
     model = unwrapped(model)
-    if find_head(model) is None:
+    if head_or_tied(model) is None:
         raise ValueError(
             f"model is a {type(model).__name__} with no head; expected get_output_embeddings() or lm_head to give "
             "the module that computes the logits"

@@ -11,10 +11,10 @@ from torch import Tensor, fx, nn
 from grpo_ops._stored import stored_as
 from grpo_ops.deferred.reporting import Reporter
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
-from grpo_ops.model.capture import find_head
 from grpo_ops.model.compile import language_model
 from grpo_ops.model.interception import ForwardPass, intercepting
 from grpo_ops.model.overrides import STATE
+from grpo_ops.model.tied import head_or_tied
 from grpo_ops.ops import public
 from grpo_ops.passes.chunked import RowFunction
 from grpo_ops.passes.graph import Expression, Kind, Role, Step, flatten, to_graph
@@ -86,7 +86,7 @@ def explain(model: nn.Module, **inputs: Any) -> Explanation:
     The model need not be compiled, and is left as it was. Without inputs it gets a few token ids.
     """
     target = language_model(model)
-    head = find_head(target)
+    head = head_or_tied(target)
     assert head is not None
     if not inputs:
         inputs = {"input_ids": torch.zeros((2, 8), dtype=torch.long, device=next(target.parameters()).device)}
@@ -95,7 +95,7 @@ def explain(model: nn.Module, **inputs: Any) -> Explanation:
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices),
-        intercepting(ForwardPass(head, options, reporter, decodes=False)),
+        intercepting(ForwardPass(target, head, options, reporter, decodes=False)),
     ):
         output = target(**inputs)
     logits = _logits_in(output)

@@ -5,8 +5,9 @@ model. So the head is looked up on each call, and is left untouched between call
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -21,16 +22,27 @@ from grpo_ops.distributed.deepspeed import without_zero_linear
 from grpo_ops.distributed.wrappers import dtensors_of, unplaced
 from grpo_ops.model.capture import HeadCapture, vocabulary_sizes
 from grpo_ops.model.replay import Rerouted, has_packed_weights
+from grpo_ops.model.tied import TiedCapture, embeddings_of
 
 
 @dataclass
 class ForwardPass:
-    head: nn.Module
+    model: nn.Module
+    head: nn.Module  # or the model, if it has none but its embeddings
     options: str
     reporter: Reporter
     decodes: bool = True  # whether a single position without gradients is taken for a decoding step
     reached_head: bool = False
     capture: HeadCapture | None = None  # set while the head runs
+
+    @property
+    def widths(self) -> set[int]:
+        if self.head is self.model:
+            return {len(embedding.weight) for embedding in embeddings_of(self.model)}
+        return vocabulary_sizes(self.head)
+
+    def is_decoding(self, hidden: Tensor) -> bool:
+        return self.decodes and hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled()
 
 
 _current: ContextVar[ForwardPass | None] = ContextVar("grpo_ops_forward_pass", default=None)
@@ -48,6 +60,10 @@ def intercepting(forward_pass: ForwardPass) -> Iterator[None]:
     token = _current.set(forward_pass)
     with contextlib.ExitStack() as stack:
         stack.callback(_current.reset, token)
+        if head is forward_pass.model:
+            stack.enter_context(TiedCapture(head, functools.partial(_run_tied, forward_pass)))
+            yield
+            return
         for module in (
             head,
             *(module for module in head.modules() if module is not head and has_packed_weights(module)),
@@ -56,6 +72,20 @@ def intercepting(forward_pass: ForwardPass) -> Iterator[None]:
         if dtensors_of(head):  # this hook comes after those of the head's parallel style
             stack.enter_context(head.register_forward_hook(lambda _, inputs, logits: unplaced(logits)))
         yield
+
+
+def _run_tied(current: ForwardPass, hidden: Tensor, gemm: Callable[[], Any]) -> Any:
+    current.reached_head = True
+    if current.is_decoding(hidden):
+        return gemm()
+    with HeadCapture(hidden, set(), current.options, current.reporter) as capture:
+        logits = gemm()
+    capture.unmute()
+    if not capture.captured:
+        current.reporter.report(
+            f"{type(current.model).__name__}.forward", "its GEMM with the embeddings is of no known form"
+        )
+    return logits
 
 
 @contextlib.contextmanager
@@ -94,9 +124,9 @@ class _Detour(Rerouted):
             return self.forward(*args, **kwargs)
 
         current.reached_head = True
-        if current.decodes and hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled():
+        if current.is_decoding(hidden):
             return self.forward(*args, **kwargs)
-        widths, distributed = vocabulary_sizes(self.module), dtensors_of(self.module)
+        widths, distributed = current.widths, dtensors_of(self.module)
         capture = current.capture = HeadCapture(hidden, widths, current.options, current.reporter, distributed)
         try:
             with without_zero_linear(), capture:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -16,11 +17,14 @@ from torch import Tensor, nn
 from grpo_ops._stored import stored_as
 from grpo_ops._torch_internals import CALL_METHOD, REPLICATE_METHOD, without_dynamo
 from grpo_ops.deferred.reporting import Reporter
-from grpo_ops.model.capture import find_head, vocabulary_sizes
+from grpo_ops.integrations import adapters
+from grpo_ops.model.capture import find_head
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
+from grpo_ops.model.tied import head_or_tied
 
 STATE = "_grpo_ops"
 _STORED = "grpo_ops.compilation.overrides"
+_compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _generating: ContextVar[tuple[nn.Module | None, ...]] = ContextVar("grpo_ops_generating", default=())  # their heads
 
 
@@ -52,12 +56,12 @@ def _enter_forward(model: nn.Module, stack: contextlib.ExitStack) -> ForwardPass
     state = vars(model).get(STATE)
     if state is None or not state.enabled:
         return None
-    head = find_head(model)
+    head = head_or_tied(model)
     if head is None:
         raise ValueError(f"This compiled {type(model).__name__} no longer has a head; call grpo_ops.uncompile on it")
     if head in _generating.get() or in_forward_pass_of(head):
         return None
-    forward_pass = ForwardPass(head, state.options, state.policy)
+    forward_pass = ForwardPass(model, head, state.options, state.policy)
     stack.enter_context(intercepting(forward_pass))
     return forward_pass
 
@@ -71,9 +75,11 @@ def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs
     if forward_pass is not None and not forward_pass.reached_head:
         logits = getattr(output, "logits", output)
         if isinstance(logits, Tensor) and (
-            logits is not output or not vocabulary_sizes(forward_pass.head).isdisjoint(logits.shape[-1:])
+            logits is not output or not forward_pass.widths.isdisjoint(logits.shape[-1:])
         ):
             forward_pass.reporter.report(f"{type(model).__name__}.forward", "it computes them without calling its head")
+        elif not isinstance(logits, Tensor):
+            forward_pass.reporter.report_bypass(type(model).__name__)
     return output
 
 
@@ -83,7 +89,7 @@ def generate(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwarg
     """Decoding needs the logits themselves, and runs exactly the code that it ran before."""
     state = vars(model).get(STATE)
     with contextlib.ExitStack() as stack:
-        stack.callback(_generating.reset, _generating.set((*_generating.get(), find_head(model))))
+        stack.callback(_generating.reset, _generating.set((*_generating.get(), head_or_tied(model))))
         if state is not None and state.compiled_blocks:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # or each cache length would recompile
         return inner(*args, **kwargs)
@@ -119,7 +125,18 @@ def remove(model: nn.Module) -> None:
         vars(model).pop(name, None)
 
 
+def _report_fused_head(arguments: list[Any]) -> None:
+    """An adapter's wrapper may call a replaced `forward` directly, and then no override runs."""
+    for model in list(_compiled):
+        state, weight = vars(model).get(STATE), getattr(find_head(model), "weight", None)
+        if state is not None and state.enabled and weight is not None and any(each is weight for each in arguments):
+            state.policy.report_bypass(type(model).__name__)
+
+
 def _guard(model: nn.Module) -> None:
+    """For a compiled model, and each copy of it."""
+    _compiled.add(model)
+    adapters.install(_report_fused_head)
     vars(model).update({name: Override(model, function, name) for name, function in _GUARDS.items()})
     vars(model)[CALL_METHOD] = functools.partial(_call, model)  # `Module.compile` would refuse an Override
 

@@ -32,7 +32,7 @@ class Folded:
     dtype: torch.dtype
     shard: str
     options: str
-    source: RowInput | None  # set while the rows and two numbers say all about these logits, so sweeps can be shared
+    source: RowInput | None  # set while the rows and their scales say all about these logits, so sweeps can be shared
     scale: Any = 1.0
     softcap: Any = None
     row_scale: Any = None
@@ -174,7 +174,7 @@ def _scale(graph: fx.Graph, term: Term, logits: Term, factor: Any) -> Folded:
         return _scaled(graph, head, term.function, factor)
     factor = emit(graph, row_factor, factor, head.hidden, accumulator_dtype(head.dtype))
     row_scale = emit(graph, term.function, 1.0 if head.row_scale is None else head.row_scale, factor)
-    return replace(head, row_scale=row_scale, source=None)
+    return replace(head, row_scale=row_scale)
 
 
 def _scaled(graph: fx.Graph, head: Folded, function: Any, factor: Any) -> Folded:

@@ -16,10 +16,10 @@ from grpo_ops._nested import map_nested
 from grpo_ops._settings import encode
 from grpo_ops.deferred.reporting import Reporter
 from grpo_ops.distributed.wrappers import unwrapped
-from grpo_ops.model.capture import find_head
 from grpo_ops.model.compile import policy_within
 from grpo_ops.model.interception import ForwardPass, intercepting
 from grpo_ops.model.overrides import STATE, is_overridden
+from grpo_ops.model.tied import head_or_tied
 from grpo_ops.trainer.checkpointing import gradients_through_checkpoints
 from grpo_ops.trainer.layout import Layout
 
@@ -125,11 +125,11 @@ def _needs_mask(model: nn.Module, inputs: dict[str, Any]) -> bool:
 def _deferring(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """A compiled model defers by itself, unless a wrapper goes around both its `forward` and its call."""
     states = [vars(module)[STATE] for module in model.modules() if STATE in vars(module)]
-    state, head = next((state for state in states if state.enabled), None), find_head(model)
+    state, head = next((state for state in states if state.enabled), None), head_or_tied(model)
     if head is None or (state is not None and any(map(is_overridden, model.modules()))):
         return contextlib.nullcontext()
     settings = (encode(None), Reporter()) if state is None else (state.options, state.policy)
-    return intercepting(ForwardPass(head, *settings))
+    return intercepting(ForwardPass(model, head, *settings))
 
 
 def _aligned(output: Any, layout: Layout, others: Collection[Any]) -> Any:

@@ -144,6 +144,7 @@ OPERATIONS = {
     "shared rows": lambda x, y, n: x + noise((*[1] * (x.ndim - 2), *x.shape[-2:]) if n % 2 else x[:, :1].shape, n, x),
     "compare": lambda x, y, n: x * (x > 0.123) + len(x),
     "itself": lambda x, y, n: x + 0.1 * (x.detach() if n % 2 else x),
+    "join": lambda x, y, n: [torch.cat, torch.stack][n % 2]([x[-1:], x[:1]] if n % 3 else list(x), dim(x, n // 2)),
     "loop": lambda x, y, n: torch.stack([row.logsumexp(-1) for row in x]),
     "loss": lambda x, y, n: grpo_ops.grpo_loss(x, ids(x, n), noise(x.shape[:1], n, x) - 1).loss,
     "support": lambda x, y, n: grpo_ops.selective_log_softmax(x, ids(x, n), support=ids(x, n + 1, 2)),

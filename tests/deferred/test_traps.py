@@ -282,6 +282,26 @@ def gradient_of_the_built_term_alone(logits):
     return torch.autograd.grad(built, logits, retain_graph=True)[0] + fused[..., None]
 
 
+def without_padding(logits, lengths=(3, 7)):
+    return torch.nested.narrow(logits, 1, torch.tensor([2, 0]), torch.tensor(lengths), layout=torch.jagged)
+
+
+def sequences_joined(logits):
+    return torch.cat(list(without_padding(logits / 0.7).unbind())).logsumexp(-1)
+
+
+def nested_in_any_other_way(logits):
+    nested = without_padding(logits)
+    assert (nested.is_nested, nested.size(0), nested.lengths().tolist()) == (True, 2, [3, 7])
+    return torch.cat((nested * 2).unbind()) + torch.cat(nested.unbind())
+
+
+def test_dropping_padding_through_a_nested_tensor_stays_deferred(strict):
+    with op_log() as log:
+        sequences_joined(strict(TOKENS))
+    assert log.calls["grpo_ops::sweep"] == 1
+
+
 def columns_of_one_row(logits):
     return logits[0, 1][torch.tensor([0, -1, 0])]
 
@@ -375,6 +395,8 @@ def learned_temperature(logits):
         function_that_consumes_logits,
         columns_of_one_row,
         function_after_a_write,
+        sequences_joined,
+        nested_in_any_other_way,
         function_that_writes_to_a_view,
         function_that_writes_to_the_parent,
         functions_that_write_twice,

@@ -11,6 +11,7 @@ import trl
 import grpo_ops
 from grpo_ops.integrations.trl import GRPOTrainer
 from tests.integrations.runs import make_trainer, train
+from tests.observe import ops_called
 from tests.trainer.alone import logprobs_alone, take_gradients, text_rows
 
 
@@ -182,12 +183,42 @@ def test_the_ops_do_the_work(checkpoint, tmp_path, peft):
     assert not any("ChunkedLogProb" in name for name in names)
 
 
-@pytest.mark.parametrize("version", ["1.19.2", "1.21.0.dev0", "1.200.0", "2.20.0"])
-def test_another_trl_is_refused(monkeypatch, version):
+def drop_in_for(version, monkeypatch):
     monkeypatch.setattr(trl, "__version__", version)
     monkeypatch.delitem(sys.modules, "grpo_ops.integrations.trl")
-    with pytest.raises(ImportError, match=rf"TRL {version} is installed.*serves TRL 1\.20\.x"):
-        importlib.import_module("grpo_ops.integrations.trl")
+    monkeypatch.setattr(grpo_ops.integrations, "trl", grpo_ops.integrations.trl)  # puts it back afterwards
+    return importlib.import_module("grpo_ops.integrations.trl").GRPOTrainer
+
+
+@pytest.mark.parametrize("version", ["1.19.2", "1.21.0.dev0", "1.200.0", "2.0.0"])
+def test_another_trl_keeps_its_own_loss_on_our_logprobs(checkpoint, tmp_path, monkeypatch, version):
+    inputs, trainer_class = prepared(text_rows()), drop_in_for(version, monkeypatch)
+    with pytest.warns(UserWarning, match=f"TRL {version} is installed") as caught:
+        _, trainer = (in_training(trainer_class, checkpoint(), tmp_path) for _ in range(2))
+    assert sum("grpo_ops" in str(warning.message) for warning in caught) == 1
+    with ops_called() as called:
+        found = step(trainer, inputs)
+    assert called == ["sweep", "sweep_backward"]
+    torch.testing.assert_close(found[1], step(in_training(trl.GRPOTrainer, checkpoint(), tmp_path), inputs)[1])
+
+
+def test_a_trl_that_needs_no_drop_in_says_so(monkeypatch):
+    with pytest.raises(ImportError, match=r"TRL 1.9.2 is installed.*grpo_ops.compile\(model\)"):
+        drop_in_for("1.9.2", monkeypatch)
+
+
+@pytest.mark.parametrize("peft", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("compile_first", [False, True])
+def test_trl_s_own_trainer_is_told_once_that_it_bypasses_compile(checkpoint, tmp_path, peft, compile_first):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint())
+    model = grpo_ops.compile(model, strict=True) if compile_first else model
+    trainer = in_training(trl.GRPOTrainer, model, tmp_path, peft=peft)
+    if not compile_first:
+        grpo_ops.compile(trainer.model, strict=True)
+    with pytest.warns(UserWarning, match="compile has no effect here.*grpo_ops.integrations.trl") as caught:  # noqa: PT031
+        for _ in range(2):
+            trainer.compute_loss(trainer.model, prepared(text_rows()))
+    assert sum("grpo_ops" in str(warning.message) for warning in caught) == 1
 
 
 def test_a_missing_trl_names_the_extra(monkeypatch):

@@ -83,6 +83,29 @@ def test_consumers_share_a_sweep(name):
     assert log.calls["grpo_ops::sweep"] == 1
 
 
+def test_a_sweep_is_shared_by_rows_with_the_same_temperature_each():
+    def step(model):
+        logits, temperature = model(ids), torch.linspace(0.5, 2, 41)[:, None]
+        scaled, other = logits / temperature, logits / temperature.flip(0)
+        twice = logits[:, [3, 3]] / temperature[:2]
+        first = scaled.log_softmax(-1).gather(-1, ids[..., None])[..., 0] + (scaled.softmax(-1) * scaled).sum(-1)
+        return first + other.logsumexp(-1) + twice.logsumexp(-1)[:, :1] + twice[:, :1].logsumexp(-1)
+
+    model, ids = PlainLM(VOCABULARY, 8), batch()[0]
+    reference = copy.deepcopy(model)
+    with op_log() as log:
+        values = step(grpo_ops.compile(model, strict=True))
+    assert log.calls["grpo_ops::sweep"] == 4
+    assert_same(model, values, reference, step(reference))
+
+
+def test_a_loop_over_single_tokens_is_said_to_be_slow():
+    logits = grpo_ops.defer_logits(torch.randn(70, 4), torch.randn(9, 4))
+    with pytest.warns(UserWarning, match="one token at a time") as caught:
+        torch.stack([row.logsumexp(-1) for row in logits])
+    assert len(caught) == 1
+
+
 def test_sweeps_are_not_shared_between_temperatures_or_from_no_grad():
     def step(model):
         logits = model(ids)

@@ -20,7 +20,9 @@ LAYERS = [
     {"ops"},
     {"passes"},
     {"deferred"},
-    {"api", "model"},
+    {"api"},
+    {"adapters"},  # within integrations/
+    {"model"},
     {"trainer"},
     {"__init__"},
     {"integrations", "cli"},
@@ -41,9 +43,10 @@ def imported(path):
 def test_imports_point_one_way():
     upward = []
     for path in FILES:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        own = "adapters" if "adapters" in path.parts else path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for name in imported(path):
             package, part = [*name.split("."), ""][:2]
+            part = "adapters" if name.startswith("grpo_ops.integrations.adapters") else part
             part = part if part in LEVELS else "__init__"
             if package == "grpo_ops" and part != own and LEVELS[part] >= LEVELS[own]:
                 upward.append(f"{path.relative_to(PACKAGE)} imports {name}")
@@ -80,7 +83,7 @@ def test_private_names_of_other_libraries_are_in_known_places():
     }
     assert {"_schema", "_orig_mod"} <= foreign.pop("_torch_internals.py")
     assert foreign.pop("distributed/deepspeed.py") == {"_hp_mapping"}
-    del foreign["integrations/trl.py"]
+    del foreign["integrations/trl.py"], foreign["integrations/adapters/__init__.py"]
     assert {file: names for file, names in foreign.items() if names} == {}
 
 

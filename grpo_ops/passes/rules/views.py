@@ -1,7 +1,10 @@
 """Slices, reshapes, casts and copies."""
 
 import itertools
+import math
 import operator
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ from grpo_ops._nested import nested_leaves
 from grpo_ops._torch_internals import parse_to
 from grpo_ops.passes import steps
 from grpo_ops.passes.graph import Kind
-from grpo_ops.passes.recorder import Logits, Unsupported
+from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
 from grpo_ops.passes.rules.registry import Call, require_plain, require_rows, rule
 
 _EVERYTHING = slice(None)
@@ -217,6 +220,39 @@ def _chunk(call: Call, logits: Any, chunks: Any, dim: Any = 0) -> tuple[Logits, 
     dim = _require_leading(logits, dim)
     count = len(call.recorder.infer(torch.chunk, logits, chunks, dim))
     return tuple(_select(call, steps.chunk_rows, logits, chunks, dim, number) for number in range(count))
+
+
+def positions(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.arange(math.prod(shape), device=device).view(shape)
+
+
+def rows_shown(recorder: Recorder, views: Sequence[Logits]) -> list[Tensor]:
+    """For views of one tensor: the number of each of their rows in it, as `[..., 1]`."""
+    numbers = [recorder.run(positions, (*views[0].storage.like.shape[:-1], 1), views[0].device)] * len(views)
+    for number, view in enumerate(views):
+        for step, args in view.views:
+            if step.kind is Kind.SELECTION:
+                numbers[number] = recorder.run(step.function, numbers[number], *args)
+    return numbers
+
+
+@rule("cat", "concat", "concatenate", "stack")
+def _join(call: Call, tensors: Any, dim: Any = 0) -> Logits:
+    """Rows of the same logits, put together again, are one selection of them."""
+    first = require_rows(tensors[0])
+    for each in tensors:
+        is_selection = all(step.kind is Kind.SELECTION for step, _ in require_rows(each).views)
+        if not is_selection or each.storage is not first.storage or each.cut != first.cut:
+            raise Unsupported("it joins more than rows of the same logits")
+    like, whole = call.recorder.infer(call.function, list(tensors), dim), replace(first.whole(), cut=first.cut)
+    if dim % like.ndim == like.ndim - 1 or whole.ndim == 1:
+        raise Unsupported("it joins along the vocabulary")
+    numbers = call.recorder.run(call.function, rows_shown(call.recorder, tensors), dim)
+    return _select(call, steps.index_rows, whole, tuple(call.recorder.run(_as_index, numbers, whole.shape[:-1])))
+
+
+def _as_index(numbers: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
+    return tuple(numbers[..., 0] // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
 
 
 @rule("detach", Tensor.data.__get__)  # type: ignore[attr-defined]

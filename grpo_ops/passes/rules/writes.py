@@ -15,7 +15,7 @@ from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
 from grpo_ops.passes.rules.elementwise import CANONICAL, OTHERS, role_of
 from grpo_ops.passes.rules.fills import as_fill, is_constant, record_fill, without_repeats
 from grpo_ops.passes.rules.registry import Call, apply_rule, require_plain, require_rows, rule
-from grpo_ops.passes.rules.views import is_everything, split_index
+from grpo_ops.passes.rules.views import is_everything, positions, rows_shown, split_index
 
 _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itruediv": "div", "ipow": "pow"}
 _WITH_IN_PLACE_FORM = (*CANONICAL, *OTHERS, "index_fill", "scatter")
@@ -109,7 +109,7 @@ def _fill(recorder: Recorder, target: Logits, columns: Any, value: Any) -> None:
 
 def _add(recorder: Recorder, target: Logits, function: Any, addend: Any) -> None:
     def edit(rows: Logits, shown: Tensor | None) -> Logits:
-        shown = recorder.run(_positions, rows.shape[-1:], rows.device) if shown is None else shown
+        shown = recorder.run(positions, rows.shape[-1:], rows.device) if shown is None else shown
         bias = recorder.run(_spread, addend, shown, rows.shape[-1], rows.dtype)
         return recorder.rowwise(function, rows, bias, roles=(Role.LOGITS, Role.COLUMN))
 
@@ -124,16 +124,16 @@ def _edit(recorder: Recorder, view: Logits, edit: Edit) -> None:
     whole, shown = view.whole(), None
     slices = [args[0] for step, args in view.views if step.function is steps.slice_columns]
     for columns in slices:
-        shown = recorder.run(_positions, whole.shape[-1:], view.device) if shown is None else shown
+        shown = recorder.run(positions, whole.shape[-1:], view.device) if shown is None else shown
         shown = recorder.run(operator.getitem, shown, columns)
     edited = edit(whole, shown)
     if math.prod(view.shape[:-1]) == math.prod(whole.shape[:-1]):
         recorder.assign(whole, edited)
         return
-    picked = recorder.run(_positions, (*whole.shape[:-1], 1), view.device)
-    selections = [(step, args) for step, args in view.views if step.kind is Kind.SELECTION]
-    for step, args in selections:
-        picked = recorder.run(step.function, picked, *args)
+    (picked,), selections = (
+        rows_shown(recorder, [view]),
+        [step for step, _ in view.views if step.kind is Kind.SELECTION],
+    )
     mask = recorder.run(_row_mask, (*whole.shape[:-1], 1), picked)
     merged = recorder.rowwise(torch.where, mask, edited, whole, roles=(Role.ROW, Role.LOGITS, Role.LOGITS))
     rows = replace(view, views=view.views[: len(selections)])
@@ -142,10 +142,6 @@ def _edit(recorder: Recorder, view: Logits, edit: Edit) -> None:
         return
     rows.like = recorder.infer(Tensor.new_empty, whole, (*view.shape[:-1], whole.shape[-1]))
     recorder.assign(whole, merged, shortcut=(rows, edit(rows, shown)))
-
-
-def _positions(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.arange(math.prod(shape), device=device).view(shape)
 
 
 def _row_mask(shape: tuple[int, ...], picked: Tensor) -> Tensor:

@@ -1,0 +1,79 @@
+"""flash-attn's Triton cross-entropy, by itself and in the trainers that call it."""
+
+import pytest
+import torch
+
+import grpo_ops
+from tests.support import PlainLM
+from tests.trainers.comparison import IDS, V, compare
+
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"inplace_backward": True, "ignore_index": 13},
+        {"label_smoothing": 0.2},
+        {"logit_scale": 0.7, "lse_square_scale": 0.01},
+        {"label_smoothing": 0.1, "logit_scale": 1.3, "lse_square_scale": 0.1, "ignore_index": 26},
+    ],
+    ids=str,
+)
+def test_each_setting(flash_attn, settings):
+    def losses(logits, tokens):
+        labels = tokens.flatten().masked_fill(tokens.flatten() == 39, settings.get("ignore_index", -100))
+        both = flash_attn().cross_entropy_loss(logits.flatten(0, 1), labels, **settings)
+        assert [(each.dtype, each.requires_grad) for each in both] == [(torch.float32, True), (torch.float32, False)]
+        return torch.cat(both)
+
+    compare(losses, frozen=False)
+
+
+def test_what_the_adapter_declines_runs_the_kernel_with_a_warning(flash_attn):
+    logits = grpo_ops.compile(PlainLM(V).to(IDS.device))(IDS).flatten(0, 1)
+    given = logits.logsumexp(-1).detach() + 1
+    with pytest.warns(UserWarning, match="builds the logits in full"):
+        found = flash_attn().cross_entropy_loss(logits, IDS.flatten(), precomputed_lse=given)[0]
+    torch.testing.assert_close(found, given - logits.gather(-1, IDS.view(-1, 1))[:, 0])
+
+
+def test_ordinary_logits_run_the_kernel(flash_attn):
+    grpo_ops.compile(PlainLM())
+    logits = torch.randn(4, 9, device=IDS.device, requires_grad=True)
+    assert flash_attn().cross_entropy_loss(logits, IDS[0, :4] % 9)[0].grad_fn.name() == "CrossEntropyLossBackward"
+
+
+@every_dtype
+@pytest.mark.parametrize(("frozen", "gemms"), [(True, 2), (False, 4)])
+def test_verl(load, flash_attn, dtype, frozen, gemms):
+    absent = ["tensordict", "verl.utils.device"]
+    verl = load("verl", "verl.utils.torch_functional", bare=["verl", "verl.utils"], absent=absent)
+    assert verl.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE
+
+    def step(logits, tokens):
+        logits = logits.flatten(0, 1) / 0.7
+        logprobs = verl.logprobs_from_logits(logits, tokens.flatten(), inplace_backward=False)
+        return logprobs + verl.entropy_from_logits(logits.detach())
+
+    assert compare(step, dtype=dtype, frozen=frozen, widened=True) == gemms
+
+
+def test_openrlhf_which_imports_the_kernel_after_the_logits_are_made(load, flash_attn):
+    openrlhf = load("openrlhf", "openrlhf.models.utils", bare=["openrlhf", "openrlhf.models"], absent=["deepspeed"])
+    logits = grpo_ops.compile(PlainLM(V).to(IDS.device), strict=True)(IDS)
+    assert openrlhf.log_probs_from_logits(logits, IDS).shape == IDS.shape
+    assert compare(lambda logits, tokens: openrlhf.log_probs_from_logits(logits, tokens, 0.7)) == 2
+
+
+@every_dtype
+def test_skyrl(load, flash_attn, dtype):
+    name = "skyrl.backends.skyrl_train.utils.torch_utils"
+    skyrl = load("skyrl", name, bare=[name.rsplit(".", depth)[0] for depth in range(1, 5)], absent=["jaxtyping"])
+
+    def step(logits, tokens):  # its `logprobs_from_logits` takes this branch on a GPU alone
+        logprobs = skyrl.logprobs_from_logits_flash_attn(logits.div_(0.7).flatten(0, 1), tokens.flatten(), False)
+        return logprobs + skyrl.chunked_entropy_from_logits(logits, chunk_size=3).flatten()
+
+    assert compare(step, dtype=dtype, widened=True) == 2
