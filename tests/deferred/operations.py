@@ -74,7 +74,7 @@ class Doubled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return 3 * gradient
+        return 3 * gradient  # not the true derivative, so that skipping it shows
 
 
 # Each takes two tensors from the program so far and a small number.

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import grpo_ops
 from grpo_ops import DeferredLogits, defer_logits, selective_log_softmax
+from tests.deferred.operations import Doubled
 from tests.oracles import relative_error
 from tests.support import PlainLM, dense_logprobs, gradients_of, op_log
 
@@ -212,31 +213,20 @@ class SumOfCubes(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0].square() * gradient[..., None]
 
 
-class DoubledInPlace(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits):
-        ctx.mark_dirty(logits)
-        return logits.mul_(2)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * gradient  # not the true derivative, so that skipping it shows
-
-
 def function_that_writes_to_a_view(logits):
-    DoubledInPlace.apply(logits[:, :-1])
+    Doubled.apply(logits[:, :-1])
     return scored(logits)
 
 
 def function_that_writes_to_the_parent(logits):
     view = logits[:, 1:]
-    written = DoubledInPlace.apply(logits)
+    written = Doubled.apply(logits)
     return view.logsumexp(-1) + written.logsumexp(-1)[:, :-1] + SumOfCubes.apply(view)
 
 
 def functions_that_write_twice(logits):
-    first = DoubledInPlace.apply(logits[0])
-    DoubledInPlace.apply(logits[:, 2:])
+    first = Doubled.apply(logits[0])
+    Doubled.apply(logits[:, 2:])
     return scored(logits) + first.logsumexp(-1)
 
 
