@@ -102,11 +102,6 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) or is_fake(tensor)
 
 
-def makes_jagged_view(function: Any) -> bool:
-    """Whether `torch.nested.narrow` ends in this, which takes values, offsets, a dummy, lengths and a dimension."""
-    return function is getattr(torch, "_nested_view_from_jagged", None)
-
-
 @_serves("compile")
 def native_linear() -> Any:
     """`torch.nn.functional.linear`, whatever has replaced it."""
@@ -185,6 +180,25 @@ def grad_mode_function(function: Any) -> str | None:
 def hides_code(function: Any) -> bool:
     """Whether a node of Dynamo's runs a subgraph or a user's kernel, either of which may write to its inputs."""
     return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+@_serves("the torch.compile backend")
+def noting_writes(written: list[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Adds each argument that an operator writes to, whether or not that counts a version."""
+
+    class Noting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            arguments = function._schema.arguments
+            given = dict(zip((each.name for each in arguments), args, strict=False)) | (kwargs or {})
+            written.extend(given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write)
+            return function(*args, **(kwargs or {}))
+
+    return Noting()
+
+
+@_serves("deferred logits in checkpoints", otherwise=False)
+def is_checkpoint_hook(pack: Any) -> bool:
+    return getattr(pack, "__qualname__", "").startswith(torch.utils.checkpoint._checkpoint_hook.__name__)
 
 
 @_serves("the torch.compile backend")

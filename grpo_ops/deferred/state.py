@@ -86,9 +86,10 @@ def needs_dense(tensor: DeferredBase) -> bool:
         return group.dense is not None
     if group.dense is None:
         group.was_deferred_in_region = True
-    elif internals.version(group.dense) != group.dense_version or (
-        group.is_exposed and not internals.in_backward_pass()
-    ):
+    elif group.was_deferred_in_region and internals.in_backward_pass():
+        if internals.version(group.dense) != group.dense_version:
+            raise RuntimeError("Logits that a checkpoint must use again have been modified by an inplace operation")
+    elif internals.version(group.dense) != group.dense_version or group.is_exposed:
         group.was_deferred_in_region = False
     return not group.was_deferred_in_region
 

@@ -1,6 +1,5 @@
 """`DeferredLogits`: records what the rules cover, and gives every other operation the real logits."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,6 @@ from grpo_ops.deferred import calls, state
 from grpo_ops.deferred.autocast import autocast_widens
 from grpo_ops.deferred.eager import EagerRecorder
 from grpo_ops.deferred.gradient import call_autograd, retain_gradient
-from grpo_ops.deferred.jagged import jagged_view
 from grpo_ops.deferred.materialise import account_for_node, call_materialised, is_narrow_part, materialise
 from grpo_ops.deferred.saving import packing_once
 from grpo_ops.deferred.staleness import Root
@@ -56,12 +54,6 @@ class DeferredLogits(DeferredBase):
                 return retain_gradient(args[0])
             for tensor in tensors:
                 account_for_node(tensor, calls.name_of(function))
-            if internals.makes_jagged_view(function) and len(args) > 4 and args[4] == 1 and args[0].ndim == 2:  # noqa: SIM102
-                if state.is_plainly_deferred(args[0]):
-                    real = functools.partial(
-                        call_materialised, function, args, kwargs, "they are used as a nested tensor"
-                    )
-                    return jagged_view(args[0], args[1], args[3], real)
             reason = "another of its operands has been built"
             if not any([needs_dense(tensor) for tensor in tensors]):  # noqa: C419  # it takes note of each
                 try:

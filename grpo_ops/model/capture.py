@@ -117,7 +117,7 @@ class HeadCapture(TorchFunctionMode):
         if sample is None:
             before.restore()
             return forward(hidden)
-        replay = Replay(module, hidden.ndim)
+        replay = Replay(module, hidden.ndim, before.scratch())
         head, trainable = UnderAutocast.of(replay, hidden), list(replay.trainable.values())
         return self._note(defer_opaque(head, hidden, trainable, replay.constants, sample, self.options, self.reporter))
 

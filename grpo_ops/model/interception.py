@@ -9,14 +9,15 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from grpo_ops._torch_internals import without_dynamo
+from grpo_ops._torch_internals import is_checkpoint_hook, without_dynamo
 from grpo_ops.deferred.reporting import Reporter
+from grpo_ops.deferred.saving import current_region
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.deepspeed import without_zero_linear
 from grpo_ops.distributed.wrappers import dtensors_of, unplaced
@@ -34,6 +35,7 @@ class ForwardPass:
     decodes: bool = True  # whether a single position without gradients is taken for a decoding step
     reached_head: bool = False
     capture: HeadCapture | None = None  # set while the head runs
+    region: Any = field(default_factory=current_region)  # the saved-tensor hooks around the whole pass
 
     @property
     def widths(self) -> set[int]:
@@ -41,8 +43,14 @@ class ForwardPass:
             return {len(embedding.weight) for embedding in embeddings_of(self.model)}
         return vocabulary_sizes(self.head)
 
-    def is_decoding(self, hidden: Tensor) -> bool:
-        return self.decodes and hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled()
+    def leaves_ordinary(self, hidden: Tensor) -> bool:
+        if self.decodes and hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled():
+            return True
+        if (region := current_region()) is None or region == self.region or not is_checkpoint_hook(region[0]):
+            return False
+        # Its second run comes after the forward pass, and must save what the first did.
+        self.reporter.report(f"{type(self.model).__name__}.forward", "it calls its head within a checkpoint")
+        return True
 
 
 _current: ContextVar[ForwardPass | None] = ContextVar("grpo_ops_forward_pass", default=None)
@@ -61,7 +69,7 @@ def intercepting(forward_pass: ForwardPass) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_current.reset, token)
         if head is forward_pass.model:
-            stack.enter_context(TiedCapture(head, functools.partial(_run_tied, forward_pass)))
+            stack.enter_context(TiedCapture(functools.partial(_run_tied, forward_pass)))
             yield
             return
         for module in (
@@ -76,7 +84,7 @@ def intercepting(forward_pass: ForwardPass) -> Iterator[None]:
 
 def _run_tied(current: ForwardPass, hidden: Tensor, gemm: Callable[[], Any]) -> Any:
     current.reached_head = True
-    if current.is_decoding(hidden):
+    if current.leaves_ordinary(hidden):
         return gemm()
     with HeadCapture(hidden, set(), current.options, current.reporter) as capture:
         logits = gemm()
@@ -124,7 +132,7 @@ class _Detour(Rerouted):
             return self.forward(*args, **kwargs)
 
         current.reached_head = True
-        if current.is_decoding(hidden):
+        if current.leaves_ordinary(hidden):
             return self.forward(*args, **kwargs)
         widths, distributed = current.widths, dtensors_of(self.module)
         capture = current.capture = HeadCapture(hidden, widths, current.options, current.reporter, distributed)

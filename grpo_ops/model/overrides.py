@@ -73,14 +73,22 @@ def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs
         forward_pass = _enter_forward(model, stack)
         output = inner(*args, **kwargs)
     if forward_pass is not None and not forward_pass.reached_head:
-        logits = getattr(output, "logits", output)
-        if isinstance(logits, Tensor) and (
-            logits is not output or not forward_pass.widths.isdisjoint(logits.shape[-1:])
-        ):
-            forward_pass.reporter.report(f"{type(model).__name__}.forward", "it computes them without calling its head")
-        elif not isinstance(logits, Tensor):
-            forward_pass.reporter.report_bypass(type(model).__name__)
+        _report_skipped_head(forward_pass, output)
     return output
+
+
+@without_dynamo
+def _report_skipped_head(forward_pass: ForwardPass, output: Any) -> None:
+    name, fields = (
+        type(forward_pass.model).__name__,
+        output if isinstance(output, dict) else getattr(output, "__dict__", {}),
+    )
+    first = output[0] if isinstance(output, (tuple, list)) and output else output
+    is_wide = isinstance(first, Tensor) and not forward_pass.widths.isdisjoint(first.shape[-1:])
+    if is_wide or isinstance(fields.get("logits", getattr(output, "logits", None)), Tensor):
+        forward_pass.reporter.report(f"{name}.forward", "it computes them without calling its head")
+    elif any(fields.get(key) is not None for key in ("loss", "log_probs")) or getattr(first, "ndim", None) == 0:
+        forward_pass.reporter.report_bypass(name)
 
 
 @stored_as(f"{_STORED}.generate")

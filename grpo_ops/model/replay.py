@@ -5,7 +5,7 @@ import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import MethodType, ModuleType
+from types import MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -77,13 +77,23 @@ def _kept(value: Any, tensors: list[Tensor], depth: int = _DEPTH) -> Any:
     if isinstance(value, (list, tuple)):
         items = [_kept(item, tensors, depth - 1) for item in value]
         return type(value)(items) if type(value) in (list, tuple) else value
-    if not isinstance(value, (dict, set)) and not hasattr(value, "__dict__"):
+    if isinstance(value, (dict, set)):
+        twin = copy.copy(value)
+    elif _is_only_attributes(type(value)) and hasattr(value, "__dict__"):
+        twin = SimpleNamespace() if type(value) is SimpleNamespace else object.__new__(type(value))
+        vars(twin).update(vars(value))
+    else:
         return value
-    twin = copy.copy(value)
-    if twin is not value and not isinstance(value, set):
+    if not isinstance(twin, set):
         contents = twin if isinstance(twin, dict) else vars(twin)
         contents.update({name: _kept(item, tensors, depth - 1) for name, item in list(contents.items())})
     return twin
+
+
+def _is_only_attributes(kind: Any) -> bool:
+    """A copy of anything else might lack something, or free what the original holds."""
+    is_plain = kind is SimpleNamespace or kind.__new__ is object.__new__
+    return is_plain and not hasattr(kind, "__del__") and not getattr(kind, "__slots__", None)
 
 
 def _frozen(module: nn.Module, tensors: list[Tensor]) -> nn.Module:
@@ -98,13 +108,14 @@ def _frozen(module: nn.Module, tensors: list[Tensor]) -> nn.Module:
 class Replay:
     """A layer's own forward, without its hooks, which have run. It takes rows, and then the `trainable` parameters."""
 
-    def __init__(self, module: nn.Module, ndim: int) -> None:
+    def __init__(self, module: nn.Module, ndim: int, scratch: list[Tensor]) -> None:
         tensors: list[Tensor] = []
         self._module, self._ndim, self._is_tracked = _frozen(module, tensors), ndim, torch.is_grad_enabled()
         self.trainable = {
             name: tensor for name, tensor in module.named_parameters(remove_duplicate=False) if tensor.requires_grad
         }
-        self.constants = list({id(tensor): tensor for tensor in tensors if not tensor.requires_grad}.values())
+        constants = {id(tensor): tensor for tensor in tensors if not tensor.requires_grad}
+        self.constants = [constants[key] for key in constants.keys() - set(map(id, scratch))]
 
     def __call__(self, rows: Tensor, *parameters: Tensor) -> Tensor:
         module = _frozen(self._module, [])  # threads may replay at once
@@ -151,7 +162,13 @@ class Snapshot:
         self._devices = [] if device.type in ("cpu", "meta") else [device]
         self._states = _random_states(self._devices)
         values = [value for each in module.modules() for value in vars(each).values()]
+        tensors = [each for each in values if isinstance(each, Tensor)]
+        self._others = [(each, version(each), each.clone() if each.ndim < 2 else None) for each in tensors]
         self._generators = [(each, each.get_state()) for each in values if isinstance(each, torch.Generator)]
+
+    def scratch(self) -> list[Tensor]:
+        """The tensors among its plain attributes that have been written to."""
+        return [each for each, earlier, _ in self._others if version(each) != earlier]
 
     def restore(self) -> bool:
         """Returns whether anything had changed."""
@@ -165,6 +182,9 @@ class Snapshot:
             _restore(vars(module), attributes)
         for buffer, values in buffers:
             buffer.detach().copy_(values)
+        for tensor, earlier, contents in self._others:
+            if contents is not None and version(tensor) != earlier:
+                tensor.detach().copy_(contents)
         if has_drawn:
             torch.set_rng_state(self._states[0])
             for device, state in zip(self._devices, self._states[1:], strict=True):

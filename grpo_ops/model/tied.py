@@ -25,14 +25,17 @@ def head_or_tied(model: nn.Module) -> nn.Module | None:
 
 
 class TiedCapture(TorchFunctionMode):
-    """Active for a whole forward pass. `as_head(hidden, call)` runs each GEMM with an embedding's weight."""
+    """Active for a whole forward pass. `as_head(hidden, call)` runs each GEMM with a table that was looked up."""
 
-    def __init__(self, model: nn.Module, as_head: Callable[[Tensor, Callable[[], Any]], Any]) -> None:
+    def __init__(self, as_head: Callable[[Tensor, Callable[[], Any]], Any]) -> None:
         super().__init__()
-        self._embeddings, self._as_head = embeddings_of(model), as_head
+        self._as_head = as_head
+        self._tables: list[Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling() and function is nn.functional.embedding:
+            self._tables += args[1:2]
         if torch.compiler.is_dynamo_compiling() or not (function in MATMULS or function is native_linear()):
             return function(*args, **kwargs)
         return self._multiply(function, args, kwargs)
@@ -40,8 +43,8 @@ class TiedCapture(TorchFunctionMode):
     @without_dynamo
     def _multiply(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, weight = (*args, *(kwargs[name] for name in ("input", "weight", "other") if name in kwargs))[:2]
-        shape = weight.shape[::-1] if function in MATMULS else weight.shape
-        tables = (each.weight for each in self._embeddings)
-        if is_plain(weight) and any(shape == table.shape and share_memory(weight, table) for table in tables):
+        rows = weight.T if function in MATMULS and weight.ndim == 2 else weight
+        tables = (each for each in self._tables if (each.shape, each.stride()) == (rows.shape, rows.stride()))
+        if is_plain(weight) and any(share_memory(weight, table) for table in tables):
             return self._as_head(hidden, lambda: function(*args, **kwargs))
         return function(*args, **kwargs)

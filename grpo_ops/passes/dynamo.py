@@ -28,6 +28,7 @@ class DynamoRecorder(Recorder):
 
     def __init__(self, graph: fx.Graph) -> None:
         self.graph, self.grad_enabled = graph, torch.is_grad_enabled()
+        self.outer_grad_modes: list[bool] = []  # around each inference mode that the graph has entered
         self.added: list[fx.Node] = []
         self.captured: list[Tensor] = []  # a write to one of these makes expressions out of date
         self.outdated: set[Storage] = set()
@@ -55,7 +56,10 @@ class DynamoRecorder(Recorder):
         return function(*args)
 
     def capture(self, value: Any, *, keep: bool) -> Any:
-        self.captured += [leaf for leaf in nested_leaves(value) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in nested_leaves(value) if isinstance(leaf, Tensor)]
+        if keep and tensors and True in self.outer_grad_modes:
+            raise Unsupported("autograd could not save its operand later, which was made in inference mode")
+        self.captured += tensors
         return map_nested(value, self.node_of)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:

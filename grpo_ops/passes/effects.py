@@ -65,6 +65,7 @@ def may_write(module: fx.GraphModule, node: fx.Node, watched: list[Tensor]) -> b
     if internals.hides_code(function) or internals.mutates_arguments(function):
         return True
     copies: dict[int, Tensor] = {}
+    written: list[Any] = []
 
     def stand_in(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -75,7 +76,9 @@ def may_write(module: fx.GraphModule, node: fx.Node, watched: list[Tensor]) -> b
         with torch.inference_mode(False), torch.no_grad():
             examples = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["example_value"])
             args, kwargs = map_nested(examples, stand_in)
-            function(*args, **kwargs)
+            with internals.noting_writes(written):
+                function(*args, **kwargs)
     except (RuntimeError, TypeError, ValueError, LookupError):
         return True
-    return any(internals.version(copies[id(tensor)]) > 0 for tensor in given)
+    targets = [each for each in nested_leaves(written) if isinstance(each, Tensor)]
+    return overlap(targets, [copies[id(tensor)] for tensor in given])

@@ -46,7 +46,6 @@ class Walk:
         self.scored: set[fx.Node] = set()  # the heads whose GEMM is known to give logits
         self.reasons: dict[fx.Node, str] = {}
         self.forgotten: set[fx.Node] = set()  # those that were among `values` before a write
-        self._outer_grad_modes: list[bool] = []
         self.returned: dict[int, Logits] = {}  # the outputs that were taken out, by position
         self.operands: list[fx.Node] = []  # what those are made from: the graph now returns these last
 
@@ -90,10 +89,10 @@ class Walk:
         if name == "set":
             recorder.grad_enabled = bool(node.args[0])
         elif name == "enter inference":
-            self._outer_grad_modes.append(recorder.grad_enabled)
+            recorder.outer_grad_modes.append(recorder.grad_enabled)
             recorder.grad_enabled = not node.args[0]
-        elif name == "exit inference" and self._outer_grad_modes:
-            recorder.grad_enabled = self._outer_grad_modes.pop()
+        elif name == "exit inference" and recorder.outer_grad_modes:
+            recorder.grad_enabled = recorder.outer_grad_modes.pop()
         return name is not None
 
     def _record(self, node: fx.Node, function: Any, sources: list[fx.Node]) -> bool:

@@ -201,8 +201,9 @@ def assert_same(program, found, expected):
         torch.testing.assert_close(found[1:], expected[1:], equal_nan=True)
         return
     # Ordinary logits round their gradient to bf16, and a sum of deferred ones its scaled hidden states.
+    # Terms of size 0.25 or more may cancel.
     for ours, theirs in zip(found[1:], expected[1:], strict=True):
-        size = max(each.nan_to_num().abs().max().item() for each in theirs if each.numel())
+        size = max(each.nan_to_num().abs().max().item() for each in (*theirs, torch.tensor(0.25)) if each.numel())
         torch.testing.assert_close(
             ours, theirs, equal_nan=True, rtol=0, atol=4 * torch.finfo(torch.bfloat16).eps * size + 1e-4
         )
@@ -273,7 +274,8 @@ def main(count, start=0):
     for seed in range(start, start + count):
         program = draw(seed, traced=seed % 20 == 7)
         try:
-            verdict = check_memory(program) if seed % 20 in (3, 12) else check(program)
+            # In a thread of its own: a graph that raises may leave inference mode on, and all later programs invalid.
+            verdict = in_thread(check_memory if seed % 20 in (3, 12) else check, program)
         except Exception:
             verdict = "FAILED"
             print(seed, program, traceback.format_exc(limit=-2), sep="\n", flush=True)

@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-from tests.deferred.programs import check, check_memory, draw
+from tests.deferred.programs import check, check_memory, draw, in_thread
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -13,7 +13,7 @@ def verdicts(judge, seeds, **settings):
     found = collections.Counter()
     for seed in seeds:
         try:
-            found[judge(draw(seed, **settings))] += 1
+            found[in_thread(judge, draw(seed, **settings))] += 1
         except Exception as error:
             error.add_note(f"seed {seed}: {draw(seed, **settings)}")
             raise

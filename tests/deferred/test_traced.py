@@ -54,6 +54,7 @@ WRITES = [
     lambda z: ban(30, z[:, 1:]),
     lambda z: torch.clamp_(input=z, min=0.0),
     write_through_numpy,
+    lambda z: torch._foreach_mul_([z[:, -1]], 2.0),
 ]
 
 
@@ -86,6 +87,12 @@ def with_a_reference_in_inference_mode(z):
     return scored(z) - scored(reference).clone()
 
 
+def indexed_in_inference_mode(z):
+    with torch.inference_mode():
+        reference = z[torch.arange(2).flip(0)]
+    return scored(z + reference)
+
+
 def test_other_uses_of_the_hidden_states_build_nothing():
     def step(hidden, weight, bias):
         z = defer_logits(hidden, weight, bias)
@@ -114,6 +121,7 @@ def test_small_results_are_ordinary_tensors():
         lambda z: scored(z.div_(0.7)),
         write_through_a_view,
         with_a_reference_in_inference_mode,
+        indexed_in_inference_mode,
     ],
 )
 def test_every_operation_gives_the_true_result(use):

@@ -272,21 +272,12 @@ def gradient_of_the_built_term_alone(logits):
     return torch.autograd.grad(built, logits, retain_graph=True)[0] + fused[..., None]
 
 
-def without_padding(logits, lengths=(3, 7)):
-    return torch.nested.narrow(logits, 1, torch.tensor([2, 0]), torch.tensor(lengths), layout=torch.jagged)
-
-
 def sequences_joined(logits):
-    return torch.cat(list(without_padding(logits / 0.7).unbind())).logsumexp(-1)
+    logits = logits / 0.7
+    return torch.cat([logits[0, 2:5], logits[1]]).logsumexp(-1)
 
 
-def nested_in_any_other_way(logits):
-    nested = without_padding(logits)
-    assert (nested.is_nested, nested.size(0), nested.lengths().tolist()) == (True, 2, [3, 7])
-    return torch.cat((nested * 2).unbind()) + torch.cat(nested.unbind())
-
-
-def test_dropping_padding_through_a_nested_tensor_stays_deferred(strict):
+def test_rows_that_are_joined_again_take_one_sweep(strict):
     with op_log() as log:
         sequences_joined(strict(TOKENS))
     assert log.calls["grpo_ops::sweep"] == 1
@@ -386,7 +377,6 @@ def learned_temperature(logits):
         columns_of_one_row,
         function_after_a_write,
         sequences_joined,
-        nested_in_any_other_way,
         function_that_writes_to_a_view,
         function_that_writes_to_the_parent,
         functions_that_write_twice,
@@ -459,6 +449,14 @@ def test_a_write_to_what_a_checkpoint_built_and_saved_is_refused():
     logprobs.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         rolled.sum().backward()
+
+
+def test_a_write_to_what_a_checkpoint_will_use_again_is_refused():
+    logits = defer_logits(*head())
+    logprobs = checkpoint(lambda: scored(logits), use_reentrant=False)
+    logits[[0]] *= 2
+    with pytest.raises(RuntimeError, match="a checkpoint must use again"):
+        logprobs.sum().backward()
 
 
 def test_a_hook_never_gets_a_part_of_the_gradient():

@@ -11,6 +11,7 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import grpo_ops
 from grpo_ops import DeferredLogits
@@ -237,6 +238,23 @@ def test_a_trainer_that_keeps_all_logits_is_told_how_not_to(llama, tmp_path):
         trainer.evaluate()
     trainer.preprocess_logits_for_metrics = lambda logits, _: logits.argmax(-1)
     assert trainer.evaluate()["eval_rank"] == 2
+
+
+def test_a_head_within_the_model_s_own_checkpoint_is_reported():
+    class Checkpointing(PlainLM):
+        def forward(self, ids):
+            return checkpoint(lambda x: self.lm_head(x).logsumexp(-1), self.embed(ids), use_reentrant=False)
+
+    model, ids = Checkpointing(), torch.randint(101, (2, 7))
+    expected = gradients_of(model, model(ids))
+    with pytest.warns(UserWarning, match="calls its head within a checkpoint"):
+        torch.testing.assert_close(gradients_of(model, grpo_ops.compile(model)(ids)), expected)
+
+
+@pytest.mark.filterwarnings("error:grpo_ops")
+def test_a_pass_for_hidden_states_alone_is_no_bypass():
+    model = type("Embedding", (PlainLM,), {"forward": lambda self, ids: {"hidden": self.embed(ids)}})()
+    assert grpo_ops.compile(model, strict=True)(torch.ones(2, 3).long())["hidden"].shape == (2, 3, 32)
 
 
 def test_a_tail_across_rows_is_built_with_one_warning():

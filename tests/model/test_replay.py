@@ -117,6 +117,24 @@ def test_a_packed_head_with_a_hook_of_its_own_stays_deferred(dispatched):
     torch.testing.assert_close(run(grpo_ops.compile(model, strict=True), plain), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_packed_head_s_handles_and_scratch_tensors_are_left_alone(tmp_path):
+    freed = []
+
+    class Handle:
+        def __del__(self):
+            freed.append(True)
+
+    def with_scratch(self, forward, hidden):
+        return forward(hidden) + self.workspace.zero_()
+
+    model = build(PackedHeadWithItsOwnProduct, with_scratch)
+    with (tmp_path / "log").open("w") as log:
+        vars(model.lm_head).update(handle=Handle(), log=log, workspace=torch.empty(101))
+        expected, first = model(IDS).logsumexp(-1), grpo_ops.compile(model, strict=True)(IDS)
+        torch.testing.assert_close([model(IDS).logsumexp(-1), first.logsumexp(-1)], [expected] * 2)
+    assert freed == []
+
+
 def test_a_packed_head_that_cannot_be_run_again_is_reported_and_left_as_it_was():
     model = grpo_ops.compile(build(PackedHeadWithItsOwnProduct, counting))
     with warnings.catch_warnings(record=True, action="always") as caught:

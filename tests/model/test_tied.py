@@ -23,6 +23,7 @@ class Headless(nn.Module):
 
     def forward(self, input_ids):
         x = self.embed_tokens(input_ids) + self.positions.weight[: input_ids.shape[1]]
+        x = x * (x @ self.positions.weight.T).sigmoid().roll(1).mean()  # as relative attention does
         return self.head(self.blocks[0](x), self.embed_tokens.weight)
 
 
@@ -48,7 +49,8 @@ def test_completion_forward():
 
 
 @pytest.mark.parametrize("head", [lambda x, weight: torch.einsum("bth,vh->btv", x, weight), nn.Linear(16, 61)])
-def test_logits_that_come_from_anything_else_are_reported(head):
-    model = Headless(head if not isinstance(head, nn.Module) else lambda x, _: head(x))
+@pytest.mark.parametrize("form", [lambda z: z, lambda z: (z, None), lambda z: {"logits": z}])
+def test_logits_that_come_from_anything_else_are_reported(head, form):
+    model = Headless(lambda x, weight: form(head(x) if isinstance(head, nn.Module) else head(x, weight)))
     with pytest.raises(RuntimeError, match="without calling its head"):
         grpo_ops.compile(model, strict=True)(**INPUTS)

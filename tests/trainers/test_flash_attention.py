@@ -39,6 +39,12 @@ def test_what_the_adapter_declines_runs_the_kernel_with_a_warning(flash_attn):
     torch.testing.assert_close(found, given - logits.gather(-1, IDS.view(-1, 1))[:, 0])
 
 
+def test_a_label_outside_the_vocabulary_is_left_to_the_kernel(flash_attn):
+    logits, labels = grpo_ops.compile(PlainLM(V).to(IDS.device))(IDS)[0], IDS[0] - 1
+    with pytest.warns(UserWarning, match="builds the logits in full"):
+        assert flash_attn().cross_entropy_loss(logits, labels)[0][0] == 0
+
+
 def test_ordinary_logits_run_the_kernel(flash_attn):
     grpo_ops.compile(PlainLM())
     logits = torch.randn(4, 9, device=IDS.device, requires_grad=True)

@@ -25,9 +25,12 @@ def cross_entropy(
     if is_split or precomputed_lse is not None or logits.ndim != 2 or not logit_scale > 0:
         return NotImplemented
     logits, ignored = logits.to(accumulator_dtype(logits.dtype)), labels == ignore_index
+    tokens = labels.long().masked_fill(ignored, 0)
+    if (tokens // logits.shape[-1]).any():  # the kernel gives such a row no loss, but a gradient
+        return NotImplemented
     logits = logits if logit_scale == 1 else logits * logit_scale
     # Without a mask, a later entropy of the same rows needs no sweep of its own.
-    losses = -selective_log_softmax(logits, labels.masked_fill(ignored, 0))
+    losses = -selective_log_softmax(logits, tokens)
     z_losses = torch.zeros_like(losses)
     if smoothing > 0:
         losses = losses.lerp(logits.logsumexp(-1) - logits.mean(-1), smoothing)
