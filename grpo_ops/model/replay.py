@@ -78,7 +78,7 @@ def _kept(value: Any, tensors: list[Tensor], depth: int = _DEPTH) -> Any:
         items = [_kept(item, tensors, depth - 1) for item in value]
         return type(value)(items) if type(value) in (list, tuple) else value
     if isinstance(value, (dict, set)):
-        twin = copy.copy(value)
+        twin: Any = copy.copy(value)
     elif _is_only_attributes(type(value)) and hasattr(value, "__dict__"):
         twin = SimpleNamespace() if type(value) is SimpleNamespace else object.__new__(type(value))
         vars(twin).update(vars(value))
