@@ -212,9 +212,12 @@ def _add(graph: fx.Graph, term: Term, logits: Term, addend: Any) -> Folded:
         return emit(graph, steps.cast, emit(graph, steps.cast, node, other.dtype), head.dtype) if is_coarser else node
 
     ratio = emit(graph, operator.truediv, other.scale, scale)
-    blocks = {weight: hidden for hidden, weight in ((head.hidden, head.weight), *head.adapters)}
-    for hidden, weight in ((other.hidden, other.weight), *other.adapters):
-        hidden, weight = emit(graph, operator.mul, as_rounded(hidden), ratio), own(as_rounded(weight))
+    added = [
+        (emit(graph, operator.mul, as_rounded(hidden), ratio), own(as_rounded(weight)))
+        for hidden, weight in ((other.hidden, other.weight), *other.adapters)
+    ]
+    blocks: dict[Any, Any] = {}
+    for hidden, weight in ((head.hidden, head.weight), *head.adapters, *added):  # detaching may make two weights one
         blocks[weight] = emit(graph, operator.add, blocks[weight], hidden) if weight in blocks else hidden
     if len(blocks) > _MOST_PRODUCTS:
         raise CannotFold(term, f"it adds up more than {_MOST_PRODUCTS} products")

@@ -136,6 +136,15 @@ def test_logits_added_to_themselves_stay_one_product(other):
     torch.testing.assert_close(found, outcome(linear(hidden, weight)))
 
 
+def test_products_whose_weights_become_one_when_detached():
+    def outcome(z):
+        z = (z + 0.1 * z.detach()).detach()
+        return (z + 0.1 * z).logsumexp(-1)
+
+    head = leaves((6, 4), (9, 4))
+    torch.testing.assert_close(outcome(defer_logits(*head)), outcome(linear(*head)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("size", "products"), [(2, 0), (300, 3)])
 def test_a_large_support_takes_gemms_and_a_small_one_none(size, products, dtype):
