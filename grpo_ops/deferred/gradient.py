@@ -25,7 +25,7 @@ def retain_gradient(tensor: DeferredBase) -> None:
     if real_tensor(tensor).grad_fn is not None and not tensor._usage.is_retained:
         tensor._usage.is_retained, group_of(tensor).is_exposed = True, True
         for alias in state.aliases_of(group_of(tensor)):
-            if alias._usage.leads_to(tensor._usage) and alias._node is not None:
+            if tensor._usage in alias._usage.lineage() and alias._node is not None:
                 alias._node.register_prehook(_refuse_gradient)
         with torch.enable_grad():  # an autograd function that is given them must now lead to the real tensor
             state.relink(group_of(tensor), [])

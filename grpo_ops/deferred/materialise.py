@@ -28,21 +28,16 @@ def call_materialised(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     is a view of is materialised for good, so that a write through any of its views reaches all of them.
     """
     operation, tensors = calls.name_of(function), state.deferred_in((args, kwargs))
-    writes, exposes = (
-        writes_in_place(function, kwargs) or calls.changes_tensor(function),
-        calls.exposes_storage(function),
-    )
-    copies: dict[int, Tensor] = {}
+    writes = writes_in_place(function, kwargs) or calls.changes_tensor(function)
+    exposes, built = calls.exposes_storage(function), set()
     for tensor in tensors:
         is_whole = tensor._logits.computed.numel() >= tensor._logits.storage.like.numel()
         if writes or exposes or is_whole or state.needs_dense(tensor):
             materialise(tensor, operation, reason)
-        else:
-            copies[id(tensor)] = tensor
-    for tensor in {id(tensor): tensor for tensor in tensors if id(tensor) in copies}.values():
-        if any(id(other) not in copies and group_of(other) is group_of(tensor) for other in tensors):
-            del copies[id(tensor)]
-        else:
+            built.add(tensor._logits.storage)
+    copies: dict[int, Tensor] = {}
+    for tensor in tensors:
+        if tensor._logits.storage not in built and id(tensor) not in copies:
             _report(tensor, tensor._logits, operation, reason)
             copies[id(tensor)] = recorder_for([tensor]).materialise(tensor._logits)
 

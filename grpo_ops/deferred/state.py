@@ -50,9 +50,6 @@ class Usage:
             yield usage
             usage = usage.parent
 
-    def leads_to(self, other: "Usage") -> bool:
-        return other in self.lineage()
-
     def bypass(self) -> None:
         for usage in self.lineage():
             usage.is_bypassed = True

@@ -55,15 +55,15 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
-class Cubes(torch.autograd.Function):
+class SumOfCubes(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return x.pow(3).mean(-1)
+        return x.pow(3).sum(-1)
 
     @staticmethod
     def backward(ctx, gradient):
-        return ctx.saved_tensors[0].square() * gradient[..., None]
+        return 3 * ctx.saved_tensors[0].square() * gradient[..., None]
 
 
 class Doubled(torch.autograd.Function):
@@ -149,5 +149,5 @@ OPERATIONS = {
     "loss": lambda x, y, n: grpo_ops.grpo_loss(x, ids(x, n), noise(x.shape[:1], n, x) - 1).loss,
     "support": lambda x, y, n: grpo_ops.selective_log_softmax(x, ids(x, n), support=ids(x, n + 1, 2)),
     "build": lambda x, y, n: x.roll(1, 0),
-    "function": lambda x, y, n: [Reversed, Cubes, Doubled][n % 3].apply(x),
+    "function": lambda x, y, n: [Reversed, SumOfCubes, Doubled][n % 3].apply(x),
 }

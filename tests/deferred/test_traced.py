@@ -8,7 +8,8 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
 from grpo_ops import DeferredLogits, KernelOptions, defer_logits, selective_log_softmax
-from tests.deferred.test_traps import TOKENS, SumOfCubes, head, scored
+from tests.deferred.operations import SumOfCubes
+from tests.deferred.test_traps import TOKENS, head, scored
 from tests.observe import cpu_work
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import grpo_ops
 from grpo_ops import DeferredLogits, defer_logits, selective_log_softmax
-from tests.deferred.operations import Doubled
+from tests.deferred.operations import Doubled, SumOfCubes
 from tests.oracles import relative_error
 from tests.support import PlainLM, dense_logprobs, gradients_of, op_log
 
@@ -200,17 +200,6 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
-
-
-class SumOfCubes(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits):
-        ctx.save_for_backward(logits)
-        return logits.pow(3).sum(-1)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * ctx.saved_tensors[0].square() * gradient[..., None]
 
 
 def function_that_writes_to_a_view(logits):
