@@ -1,5 +1,6 @@
 """Runs a call on meta tensors. Most of torch's meta kernels are Python, and take longer than a small sweep."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from grpo_ops._nested import nested_leaves
 from grpo_ops._torch_internals import share_memory
 
-_MOST = 4096
-_results: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}  # of calls that make one new tensor
+_MOST = 256  # a step needs a few, and the next batch has other shapes
+_results: OrderedDict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = OrderedDict()  # of new tensors
 
 
 def call_on_meta(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -22,7 +23,7 @@ def call_on_meta(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         tensors = [leaf for leaf in nested_leaves(args) if isinstance(leaf, Tensor)]
         if all(tensor.is_meta and not share_memory(result, tensor) for tensor in tensors):
             if len(_results) >= _MOST:
-                _results.clear()
+                _results.popitem(last=False)
             _results[key] = result.shape, result.stride(), result.dtype
     return result
 
