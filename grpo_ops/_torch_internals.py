@@ -225,6 +225,49 @@ def wrap_current_backend(wrap: Callable[[Any, bool], Any], *, unless: type) -> N
         graph.compiler_fn = wrap(graph.compiler_fn, graph.export)
 
 
+@functools.cache
+@_serves("deferred logits as arguments of a function with fullgraph=True", otherwise=None)
+def leave_uncompiled(is_untraceable: Callable[[list[Any]], bool]) -> None:
+    """A call of a `fullgraph=True` function then runs eagerly if its arguments are untraceable. Others are compiled."""
+    from torch._dynamo import convert_frame, eval_frame
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    convert: Any = convert_frame.ConvertFrameAssert.__call__
+    count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", lambda _: -1)
+
+    @functools.wraps(convert)
+    def unless_untraceable(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self._one_graph and not self._export and is_untraceable(list(frame.f_locals.values()))):
+            return convert(self, frame, *args, **kwargs)
+        if count(-1) >= 0:  # torch raises if it counts no frame
+            count(1)
+        return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
+    convert_frame.ConvertFrameAssert.__call__ = unless_untraceable  # type: ignore[method-assign]
+
+
+@_serves("deferred logits in nested tensors", otherwise=False)
+def makes_jagged_view(function: Any) -> bool:
+    """It takes values, offsets, a dummy, lengths and the ragged dimension, and `torch.nested.narrow` ends in it."""
+    return function is torch._nested_view_from_jagged
+
+
+@_serves("deferred logits in nested tensors")
+def jagged_tensor(mixin: type, values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Any:
+    """Does not ask `values` for its memory."""
+    hollow = torch.empty((), dtype=values.dtype, device=values.device).expand(values.shape)
+    jagged = _jagged_class(mixin)(hollow, offsets, lengths=lengths)
+    jagged._values = values
+    return jagged
+
+
+@functools.cache
+def _jagged_class(mixin: type) -> type:
+    from torch.nested._internal.nested_tensor import NestedTensor
+
+    return type(NestedTensor.__name__, (mixin, NestedTensor), {})
+
+
 @_serves("the torch.compile backend")
 def dynamo_s_fake_mode(examples: list[Any]) -> contextlib.AbstractContextManager[Any]:
     """Lets a backend compute with Dynamo's fake tensors without adding to the data-dependent sizes of its graph."""

@@ -1,6 +1,7 @@
 """The recorder for eager code: shapes come from meta tensors, and consumers run at once."""
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from grpo_ops._modes import ordinary_tensors, without_autocast
 from grpo_ops._nested import map_nested
 from grpo_ops._settings import decode
 from grpo_ops._torch_internals import is_plain
+from grpo_ops.deferred import loops
 from grpo_ops.deferred.autograd import anchor
 from grpo_ops.deferred.shapes import call_on_meta
 from grpo_ops.deferred.staleness import Root
@@ -22,7 +24,7 @@ from grpo_ops.kernels.plan import workspace_bytes
 from grpo_ops.passes import steps
 from grpo_ops.passes.graph import Expression, Role, flatten, is_narrow
 from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
-from grpo_ops.passes.rewrite import program_for
+from grpo_ops.passes.rewrite import Program, program_for
 
 _INDEXING = (steps.index_rows, steps.take_columns, steps.put_columns, operator.getitem, Tensor.__getitem__)
 
@@ -56,11 +58,16 @@ class EagerRecorder(Recorder):
         with ordinary_tensors() if keep else contextlib.nullcontext():
             return map_nested(value, lambda leaf: leaf.to(self._home, copy=keep) if isinstance(leaf, Tensor) else leaf)
 
+    def consume(self, function: Callable[..., Any], *args: Any, **result: Any) -> Any:
+        root = self.roots[0]
+        served, found = root.memo.served, super().consume(function, *args, **result)
+        if root.memo.served == served and math.prod(args[0].shape[:-1]) == 1:
+            loops.note_single_row_sweep(root)
+        return found
+
     def evaluate(self, expression: Expression) -> Any:
-        structure, inputs = flatten(expression)
-        program = program_for(structure)
         with self._reading(), torch.set_grad_enabled(self.grad_enabled and expression.tracked):
-            result = program.run(inputs, self.roots[0].memo.call if len(self.roots) == 1 else None)
+            program, result = self._run(expression)
 
         def own(part: Tensor) -> Tensor:
             """Callers may write to a result, so it is neither a shared sweep's memory nor a view."""
@@ -68,6 +75,18 @@ class EagerRecorder(Recorder):
             return part if part.requires_grad else part.detach()
 
         return map_nested(result, own)
+
+    def _run(self, consumer: Expression) -> tuple[Program, Any]:
+        structure, inputs = flatten(consumer)
+        program = program_for(structure)
+        if len(self.roots) > 1 or not program.shares:
+            return program, program.run(inputs)
+        sweep_ahead = functools.partial(self._sweep_ahead, consumer)
+        return program, program.run(inputs, functools.partial(self.roots[0].memo.call, sweep_ahead))
+
+    def _sweep_ahead(self, consumer: Expression) -> None:
+        if (whole := loops.all_turns(consumer)) is not None and program_for(flatten(whole)[0]).shares:
+            self._run(whole)
 
     def materialise(self, logits: Logits) -> Tensor:
         """The values of `logits`, from only those rows that it selects."""

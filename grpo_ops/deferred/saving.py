@@ -57,12 +57,12 @@ def current_region() -> Any:
     return hooks[0].hooks if hooks is not None and isinstance(hooks[0], _Packer) else hooks
 
 
+def packing_once(heads: Sequence[PackedOnce]) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if (hooks := current_region()) is None else _packing(_Packer(hooks, heads))
+
+
 @contextlib.contextmanager
-def packing_once(heads: Sequence[PackedOnce]) -> Iterator[None]:
-    if (hooks := current_region()) is None:
-        yield
-        return
-    packer = _Packer(hooks, heads)
+def _packing(packer: _Packer) -> Iterator[None]:
     try:
         with torch.autograd.graph.saved_tensors_hooks(packer, _Packed.tensor):
             yield

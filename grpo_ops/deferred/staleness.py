@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from grpo_ops._torch_internals import is_plain, version
 from grpo_ops._validation import require_storage
 from grpo_ops.deferred.reporting import Reporter
-from grpo_ops.deferred.samples import Sample, can_sample
+from grpo_ops.deferred.samples import Sample, can_sample, grid_of
 from grpo_ops.deferred.saving import PackedOnce
 from grpo_ops.deferred.sweep_memo import SweepMemo
 from grpo_ops.distributed.wrappers import Held, local_part
@@ -28,13 +28,14 @@ class Root:
         self.parameters = [parameter.values for parameter in held]
         # One row for each sequence is what decoding materialises, and is no cause for a warning.
         self.quiet_rows = hidden.shape[0] if hidden.ndim > 2 else 1
-        self.memo = SweepMemo(hidden.shape[:-1], hidden.device)
+        self.memo = SweepMemo(hidden, self.parameters)
         self.packed = PackedOnce([tensor for tensor in (hidden, *self.parameters) if is_plain(tensor)])
         self.stepped = self.muted = False
+        self.single_row_sweeps = 0
         self._versions = [version(tensor) for tensor in (hidden, *self.parameters)]
         # A rank that raised alone would leave the others waiting.
         whole = [part.values for part in held if not is_shard and part.master is None and not part.has_unknown_master]
-        self._samples = [(tensor, Sample(tensor)) for tensor in whole if can_sample(tensor)]
+        self._samples = [(grid, Sample(grid)) for grid in map(grid_of, filter(can_sample, whole))]
         _install_step_hooks()
         with _lock:
             _live_roots.add(self)
@@ -49,7 +50,7 @@ class Root:
         for tensor in self.parameters:
             if type(tensor) is Tensor:
                 require_storage("weight", tensor)
-        samples = [(earlier, Sample(tensor)) for tensor, earlier in self._samples]
+        samples = [(earlier, Sample(grid)) for grid, earlier in self._samples]
         yield
         if not all(earlier.equals(now) for earlier, now in samples):
             self._versions[-1] = -1  # for good: the memo now holds results of the new weights
@@ -98,6 +99,8 @@ def _mark_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> N
         watched = [root.hidden, *(held.values if held.master is None else held.master for held in root.held)]
         unknown = any(held.has_unknown_master for held in root.held)
         root.stepped = unknown or any(_address(tensor) in updated for tensor in watched)
+        if root.stepped:
+            root.memo.clear()  # it may keep rows
 
 
 def _address(tensor: Tensor) -> int:

@@ -143,7 +143,7 @@ def deferred_in(value: Any) -> list[DeferredBase]:
     return [leaf for leaf in nested_leaves(value) if isinstance(leaf, DeferredBase)]
 
 
-def own_node(tensor: DeferredBase) -> Any:
+def own_node(tensor: Any) -> Any:
     with internals.without_subclass_overrides():
         return tensor.grad_fn
 

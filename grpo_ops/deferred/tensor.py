@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import map_nested, nested_leaves
-from grpo_ops.deferred import calls, state
+from grpo_ops.deferred import calls, jagged, state
 from grpo_ops.deferred.autocast import autocast_widens
 from grpo_ops.deferred.eager import EagerRecorder
 from grpo_ops.deferred.gradient import call_autograd, retain_gradient
@@ -56,6 +56,8 @@ class DeferredLogits(DeferredBase):
                 account_for_node(tensor, calls.name_of(function))
             reason = "another of its operands has been built"
             if not any([needs_dense(tensor) for tensor in tensors]):  # noqa: C419  # it takes note of each
+                if jagged.is_jagged_view(function, args):
+                    return jagged.jagged_view(args, lambda: _build_nested(function, args))
                 try:
                     return _record(function, args, kwargs, tensors)
                 except Unsupported as refusal:
@@ -98,10 +100,20 @@ class DeferredLogits(DeferredBase):
 def from_root(
     root: Root, function: Callable[..., Any], roles: Sequence[Role], args: Sequence[Any], like: Tensor
 ) -> Any:
+    internals.leave_uncompiled(_holds_deferred)  # Dynamo cannot trace them, and only the ops keep them small
     logits = EagerRecorder((root,), [], root.hidden.device).root(function, roles, args, like)
     logits.storage.state = state.ViewGroup((root,))
     with packing_once([root.packed]):
         return state.wrap(DeferredLogits, logits, [])
+
+
+def _build_nested(function: Any, args: tuple[Any, ...]) -> Tensor:
+    materialise(args[0], "torch.nested", "the nested tensor is used for more than `unbind`")
+    return function(*args)
+
+
+def _holds_deferred(arguments: list[Any]) -> bool:
+    return bool(deferred_in(arguments))
 
 
 def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[DeferredBase]) -> Any:

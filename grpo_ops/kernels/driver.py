@@ -1,6 +1,8 @@
 """The three ways through the vocabulary: score; score and take every gradient; take gradients of earlier scores."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +18,19 @@ from grpo_ops.kernels.selection import RowOrder
 from grpo_ops.kernels.statistics import Scores, Upstream
 
 
+class Kept(NamedTuple):
+    """Rows that `score` has stored, so that `differentiate` need not compute them again."""
+
+    logits: Tensor  # [k, padded V], as `Keep.LOGITS` has them
+    rows: Tensor  # [k]
+
+
 class _Chunk:
     """Some rows on their way through the vocabulary. The first `needed` of them may get a gradient."""
 
     def __init__(self, plan: Plan, order: RowOrder, part: slice, entropy: bool) -> None:
         self.plan, self.entropy = plan, entropy
-        self.index = order.index[part]
+        self.part, self.index = part, order.index[part]
         self.needed = max(0, min(order.needed, part.stop) - part.start)
         self.rows = plan.rows(self.index)
         self.sums: Sums | None = None  # over this rank's tiles so far
@@ -38,6 +47,14 @@ class _Chunk:
                 self.weighted.mul_(decay[: self.needed, None])
         self.sums = sums
         return sums.shift
+
+    def sweep_into(self, head: Head, kept: Tensor) -> None:
+        block, columns = Block(self.rows, head, self.plan.workspace), kept[self.part, head.start :][:, : head.width]
+        if head.width == self.plan.head.width:
+            self.sweep(head, Keep.LOGITS, columns)
+        else:
+            self.sweep(head, Keep.LOGITS, tile := block.scratch(Keep.LOGITS.name))
+            columns.copy_(tile)
 
     def sweep_for_jacobian(self, head: Head) -> None:
         block, started = Block(self.rows, head, self.plan.workspace), self.weighted is not None
@@ -72,14 +89,24 @@ def _new_weighted(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     return hidden.new_empty(hidden.shape, dtype=dtype)
 
 
-def score(plan: Plan, order: RowOrder, *, entropy: bool, jacobian: Tensor | None = None) -> Tensor:
-    """Stacked `Scores` of all N rows. Also fills `jacobian`, `[N, H]`, with d logprob / d hidden where it is needed."""
+def score(
+    plan: Plan,
+    order: RowOrder,
+    *,
+    entropy: bool,
+    jacobian: Tensor | None = None,  # [N, H], filled with d logprob / d hidden where that is needed
+    kept: Tensor | None = None,  # filled with the logits of the first rows in `order`
+) -> Tensor:
+    """Stacked `Scores` of all N rows."""
+    first = 0 if kept is None else len(kept)
     stacked = plan.hidden.new_empty((statistics.SCORE_FIELDS, len(plan.hidden)), dtype=plan.head.accumulator)
-    for group in plan.groups(order.live):
+    for group in plan.groups(0, first, Keep.LOGITS) + plan.groups(first, order.live, Keep.PROBABILITIES):
         chunks = [_Chunk(plan, order, part, entropy) for part in group]
         for head in plan.tiles():
             for chunk in chunks:
-                if jacobian is not None and chunk.needed:
+                if kept is not None and chunk.part.start < first:
+                    chunk.sweep_into(head, kept)
+                elif jacobian is not None and chunk.needed:
                     chunk.sweep_for_jacobian(head)
                 else:
                     chunk.sweep(head)
@@ -157,33 +184,56 @@ def _rows_of(tile: Tensor, rows: slice | Tensor) -> Tensor:
     return tile.as_strided((len(tile), tile.stride(0)), tile.stride())[rows][:, : tile.shape[1]]
 
 
-def differentiate(plan: Plan, index: Tensor, scores: Scores, upstream: Upstream, out: Gradients) -> None:
-    """Gradients of the rows `index`, in any dtype. The vocabulary is the outer loop, so no fp32 [V, H] is needed."""
+def differentiate(
+    plan: Plan, index: Tensor, scores: Scores, upstream: Upstream, out: Gradients, kept: Kept | None = None
+) -> None:
+    """Gradients of the rows `index` and the kept ones, in any dtype.
+
+    The vocabulary is the outer loop, so no fp32 [V, H] is needed.
+    """
     out.prepare()
     plan.narrow_for_gradients()
     keep = Keep.PROBABILITIES if upstream.by_entropy is None else Keep.LOGITS
+    parts: list[tuple[Tensor, slice | Tensor | None]] = [(index[part], None) for part in plan.chunks(len(index), keep)]
+    if kept is not None:
+        active = _active_rows(upstream[kept.rows])
+        picked = kept.rows[active]
+        for part in plan.chunks(len(picked), Keep.LOGITS):
+            parts.append((picked[part], part if isinstance(active, slice) else active[part]))
     chunks = []
-    for part in plan.chunks(len(index), keep):
-        picked = index[part]
-        rows = plan.rows(picked, scores.target_logits[picked])
-        gradient = statistics.product_gradient(scores[picked], upstream[picked], rows, plan.head)
+    for picked, places in parts:
+        own = scores[picked]
+        rows = plan.rows(picked, own.target_logits)
+        gradient = statistics.product_gradient(own, upstream[picked], rows, plan.head)
+        if places is not None and gradient.constant is None:
+            gradient = replace(gradient, constant=torch.ones_like(own.shift), linear=torch.zeros_like(own.shift))
         d_hidden = None if out.hidden is None else gradients.target_term(plan, rows, gradient)
-        chunks.append((picked, rows, gradient, d_hidden))
+        chunks.append((picked, places, rows, gradient, d_hidden))
     if not chunks:
         out.zero_parameters()
         return
 
     for head in plan.tiles():
         with gradients.accumulating(plan, out.columns_of(head)) as sums:
-            for number, (_, rows, gradient, d_hidden) in enumerate(chunks):
-                block = Block(rows, head, plan.workspace)
-                tile = block.scratch(keep.name, plan.dtype_of(keep))
-                with head_phase("rescore", len(rows), head):
-                    shift = plan.route.sweep(block, gradient.shift, keep, tile, False).shift
+            for number, (_, places, rows, gradient, d_hidden) in enumerate(chunks):
+                block, shift = Block(rows, head, plan.workspace), gradient.shift
+                if kept is not None and places is not None:
+                    tile = _kept_tile(plan, block, kept.logits, places)
+                else:
+                    tile = block.scratch(keep.name, plan.dtype_of(keep))
+                    with head_phase("rescore", len(rows), head):
+                        shift = plan.route.sweep(block, shift, keep, tile, False).shift
                 gradients.add_tile(plan, block, tile, shift, gradient, Gradients(d_hidden, sums), add=number > 0)
                 gradients.add_selected_columns(head, sums, rows.hidden, rows.targets, gradient.target)
 
     out.zero_filled(plan.head)
-    for picked, _, _, d_hidden in chunks:
+    for picked, _, _, _, d_hidden in chunks:
         if out.hidden is not None and d_hidden is not None:
             out.hidden.index_copy_(0, picked, plan.head.sum_over_ranks(d_hidden).to(out.hidden.dtype))
+
+
+def _kept_tile(plan: Plan, block: Block, kept: Tensor, places: slice | Tensor) -> Tensor:
+    """Left as they are, for another backward pass."""
+    tile = kept[:, block.head.start : block.head.start + block.head.width][places]
+    is_in_place = not plan.route.overwrites_logits and block.head.start % plan.workspace.alignment == 0
+    return tile if is_in_place and isinstance(places, slice) else block.scratch(Keep.LOGITS.name).copy_(tile)

@@ -41,6 +41,7 @@ class Plan:
         self._budget_is_default = options.workspace_bytes is None
         self._budget = workspace_bytes(options, hidden)
         self._operands = head  # what tiles are cut from
+        self._reserved = 0
 
         rows, columns = route.tile_shape(head)
         self._row_tile = options.row_tile or rows
@@ -52,6 +53,17 @@ class Plan:
         self._cast_narrows = self.operand_dtype.itemsize < head.accumulator.itemsize
         if self._cast_bytes_per_column:
             self._narrow(self._cast_bytes_per_column * (1 if self._cast_narrows else 4))
+
+    def reserve(self, kept: Tensor) -> None:
+        """Leaves the chunks what remains of the workspace beside `kept`."""
+        self._reserved = kept.nbytes
+
+    def new_kept_rows(self, count: int) -> Tensor:
+        kept = self.hidden.new_empty((count, self.workspace.padded(self.head.width)), dtype=self.head.accumulator)
+        self.reserve(prefer_huge_pages(kept))
+        if kept.shape[1] > self.head.width:
+            kept[:, self.head.width :] = 0  # or the same inputs would give other bits there
+        return kept
 
     def narrow_for_gradients(self) -> None:
         """Keeps a tile's fp32 weight gradient small too, where a route's tile would be the whole vocabulary."""
@@ -79,7 +91,7 @@ class Plan:
         if row_bytes > self._budget:
             advice = ", or recompute=True" if whole_rows else ""
             raise ValueError(f"KernelOptions.workspace_bytes is {self._budget}; expected at least {row_bytes}{advice}")
-        most = min(self._row_tile, self._budget // row_bytes)
+        most = min(self._row_tile, max(1, (self._budget - self._reserved) // row_bytes))
         if _BLOCK < most < self._row_tile:
             most -= most % _BLOCK
         return even_slices(count, most, multiple=16)
@@ -89,12 +101,13 @@ class Plan:
         row_bytes = self.workspace.padded(self.head.width) * self.head.accumulator.itemsize
         return min(self._row_tile, self._budget // (row_bytes + self._column_tile * self.operand_dtype.itemsize))
 
-    def groups(self, count: int) -> list[list[slice]]:
+    def groups(self, start: int, stop: int, keep: Keep) -> list[list[slice]]:
         """Chunks that go through each tile together, so that one cast of it serves all. Their rows come on top."""
-        chunks, most = self.chunks(count, Keep.PROBABILITIES), 1
+        chunks, most = self.chunks(stop - start, keep), 1
         if self._cast_bytes_per_column and self._column_tile < self.head.widest_share and chunks:
             row_bytes = self.head.depth * (self.operand_dtype.itemsize + self.head.accumulator.itemsize)
             most = max(1, self._budget // 2 // (row_bytes * chunks[0].stop))
+        chunks = [slice(start + chunk.start, start + chunk.stop) for chunk in chunks]
         return [chunks[group] for group in even_slices(len(chunks), most)]
 
     def _column_slices(self, width: int) -> list[slice]:

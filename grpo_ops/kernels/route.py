@@ -75,6 +75,7 @@ class Route(ABC):
     """One way to process tiles. NaN in a row's logits must reach that row's `total`."""
 
     name: ClassVar[str]
+    overwrites_logits: ClassVar[bool] = True  # in `differentiate`
 
     def __str__(self) -> str:
         return repr(self.name)
@@ -115,7 +116,7 @@ class Route(ABC):
     ) -> None:
         """Writes slope * exp(x) * (constant + linear * x) with x = z - shift, and 0 at the target or where x = -inf.
 
-        `logits` is a `Keep.LOGITS` tile, and may be overwritten. The rest are `[n]`.
+        `logits` is a `Keep.LOGITS` tile, whose rows may lie further apart. The rest are `[n]`.
         """
 
     def reduce_dense(self, dense: DenseRows, rows: Rows, entropy: bool) -> Sums:

@@ -84,6 +84,16 @@ def finish(sums: Sums, rows: Rows, has_targets: bool) -> Scores:
     return Scores(logprobs, entropy, logsumexp, rows.target_logits, sums.shift, log_others - log_total, log_target)
 
 
+def with_targets(scores: Scores, target_logits: Tensor, row_scale: Tensor | None) -> Scores:
+    """The scores of rows that were swept without a target, as if they had had one."""
+    logprobs = late_logprobs(target_logits, row_scale, scores.logsumexp)
+    return replace(scores, logprobs=logprobs, target_logits=target_logits, log_target=logprobs.clamp(min=_VANISHING))
+
+
+def late_logprobs(target_logits: Tensor, row_scale: Tensor | None, logsumexp: Tensor) -> Tensor:
+    return ((target_logits if row_scale is None else target_logits * row_scale) - logsumexp).clamp_(max=0)
+
+
 @dataclass(frozen=True)
 class Upstream:
     """The gradients that arrive for each row's results. All are `[n]`."""

@@ -1,7 +1,7 @@
 """The ops that the library's functions and the FX pass call. Each picks the opaque ops that do the least work."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -19,8 +19,13 @@ from grpo_ops.ops.loss_sweep import loss_sweep
 from grpo_ops.ops.objective import objective, rows_with_gradient
 from grpo_ops.ops.pending import may_hold_gradient, note_held_gradient
 from grpo_ops.ops.schema import Unnamed, composite_op
+from grpo_ops.ops.storing import Storing
 from grpo_ops.ops.support_ids import normalise_over, support_ids
-from grpo_ops.ops.sweep import sweep
+
+
+@dataclass(frozen=True, kw_only=True)
+class Masked:
+    mask: Tensor | None = None
 
 
 class Scored(NamedTuple):
@@ -74,11 +79,12 @@ def linear_grpo_loss(head: HeadArgs, targets: Targets, batch: Batch) -> Loss:
 
 @composite_op
 def linear_statistics(
-    head: HeadArgs, tokens: Tensor | None, row_scale: Tensor | None, with_jacobian: bool
+    head: HeadArgs, tokens: Tensor | None, row_scale: Tensor | None, with_jacobian: bool, rows: Masked
 ) -> Statistics:
     """`with_jacobian` expects a gradient for the log-probs, or without tokens for the logsumexp."""
-    with_jacobian = with_jacobian and set(head.trained) == {"hidden"}
-    swept = sweep(_flatten(head), _flat(tokens), None, _flat(row_scale), None, True, with_jacobian)
+    flat = _flatten(head)
+    storing = Storing.best_for(flat, with_jacobian=with_jacobian)
+    swept = storing.sweep(flat, _flat(tokens), _flat(rows.mask), _flat(row_scale), None, True)
     results = swept.logprobs, swept.entropy, -swept.logprobs if tokens is None else swept.logsumexp
     return Statistics(*(result.view(head.hidden.shape[:-1]) for result in results))
 
@@ -113,9 +119,9 @@ def score_dense(logits: Tensor, targets: Targets, route: str) -> Scored:
 def _score(head: HeadArgs, targets: Targets, *, needed: Tensor | None, with_jacobian: bool) -> Scored:
     ids = _candidates(targets, head.vocabulary_size)
     if ids is None or targets.with_entropy:
-        with_jacobian = with_jacobian and ids is None and set(head.trained) == {"hidden"}
+        storing = Storing.best_for(head, with_jacobian=with_jacobian) if ids is None else Storing()
         tokens, mask, row_scale = _flat(targets.tokens), _flat(targets.mask), _flat(targets.row_scale)
-        logprobs, entropy, *_ = sweep(head, tokens, mask, row_scale, needed, targets.with_entropy, with_jacobian)
+        logprobs, entropy, *_ = storing.sweep(head, tokens, mask, row_scale, needed, targets.with_entropy)
     if ids is not None:
         logprobs = normalise_over(ids, _logits_at(head, ids), targets.row_scale)
     return _scored(targets, logprobs, entropy if targets.with_entropy else None)

@@ -74,14 +74,17 @@ class Signature:
         return flat
 
     def call(self, named: Mapping[str, Any]) -> Any:
-        """Calls the function with those of the flat arguments that it asks for."""
+        return self.function(**self.bind(named))
+
+    def bind(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        """The function's parameters, from those of the flat arguments that it asks for."""
         given: dict[str, Any] = {group: {} for group in self._groups}
         for name, parameter, field, kind, optional, is_text in self.arguments:
             value = named[name]
             if is_text:
                 value = None if optional and not value else decode(kind, value)
             (given if field is None else given[parameter])[field or parameter] = value
-        return self.function(**given | {group: self.types[group](**given[group]) for group in self._groups})
+        return given | {group: self.types[group](**given[group]) for group in self._groups}
 
     def name(self, flat: Sequence[Any]) -> dict[str, Any]:
         """The dispatcher leaves out trailing arguments that have their defaults."""

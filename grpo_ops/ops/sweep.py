@@ -1,7 +1,7 @@
 """`grpo_ops::sweep`: log-probs, entropies and normalisers from hidden states and a head. Row arguments are `[N]`."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from grpo_ops.kernels import driver
 from grpo_ops.kernels.selection import order_rows
 from grpo_ops.kernels.statistics import SCORE_FIELDS, Scores, Upstream
+from grpo_ops.ops import pending
 from grpo_ops.ops.groups import HeadArgs, HeadGradients, refuse_trained_row_scale, wanted_of, zero_where_masked
 from grpo_ops.ops.schema import Derivatives, Trained, Unnamed, opaque_op
 
@@ -18,7 +19,19 @@ class Swept(NamedTuple):
     entropy: Tensor
     logsumexp: Tensor
     scores: Tensor  # stacked `Scores`, for the backward pass
-    jacobian: Unnamed  # [N, H]: d logprobs / d hidden, for the rows in `needed` if that is given
+    # The Jacobian, [N, H]: d logprobs / d hidden, for the rows in `needed` if that is given. Or else the kept logits.
+    stored: Unnamed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keeping:
+    most_kept_rows: int = 0  # without a Jacobian: the first unmasked, needed rows, whose logits are stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptRows:
+    kept_logits: Tensor | None = None
+    kept_rows: Tensor | None = None  # their numbers
 
 
 def unstack(stacked: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -46,19 +59,27 @@ def sweep(
     needed: Tensor | None,
     with_entropy: bool,
     with_jacobian: bool,
+    keeping: Keeping,
 ) -> Swept:
     head.require_same_rows(tokens=tokens, mask=mask, rows_with_a_gradient=needed)
     order = order_rows(len(head.hidden), head.hidden.device, head.vocabulary_size, tokens, mask, needed)
-    jacobian = head.hidden.new_empty(head.hidden.shape if with_jacobian else 0, dtype=head.accumulator)
     plan = head.plan(tokens, row_scale)
-    stacked = driver.score(plan, order, entropy=with_entropy, jacobian=jacobian if with_jacobian else None)
-    return Swept(*unstack(stacked, with_entropy), jacobian)
+    if with_jacobian or keeping.most_kept_rows <= 0:
+        stored = head.hidden.new_empty(head.hidden.shape if with_jacobian else 0, dtype=head.accumulator)
+        stacked = driver.score(plan, order, entropy=with_entropy, jacobian=stored if with_jacobian else None)
+    else:
+        stored = plan.new_kept_rows(min(keeping.most_kept_rows, order.needed))
+        stacked = driver.score(plan, order, entropy=with_entropy, kept=stored)
+    return Swept(*unstack(stacked, with_entropy), stored)
 
 
 @sweep.fake
-def _sweep_shapes(head: HeadArgs, with_entropy: bool, with_jacobian: bool) -> Swept:
+def _sweep_shapes(head: HeadArgs, with_entropy: bool, with_jacobian: bool, keeping: Keeping) -> Swept:
     stacked = head.hidden.new_empty((SCORE_FIELDS, head.hidden.shape[0]), dtype=head.accumulator)
-    return Swept(*unstack(stacked, with_entropy), stacked.new_empty(head.hidden.shape if with_jacobian else 0))
+    shape: tuple[Any, ...] = head.hidden.shape if with_jacobian else (0,)
+    if keeping.most_kept_rows > 0 and not with_jacobian:
+        shape = tuple(torch.library.get_ctx().new_dynamic_size() for _ in range(2))
+    return Swept(*unstack(stacked, with_entropy), stacked.new_empty(shape))
 
 
 @sweep.flops
@@ -74,11 +95,19 @@ def sweep_backward(
     scores: Tensor,
     upstream: Upstream,
     wanted: list[bool],
+    kept: KeptRows,
 ) -> HeadGradients:
     buffers, out = head.new_gradients(wanted, exact=False)
-    index = upstream.nonzero().nonzero()[:, 0]
+    active, stored = upstream.nonzero(), None
+    if kept.kept_logits is not None and kept.kept_rows is not None:
+        stored = driver.Kept(kept.kept_logits, kept.kept_rows)
+        active.index_fill_(0, stored.rows, False)
+    index = active.nonzero()[:, 0]
     head.require_same_rows(rows_with_a_gradient=index)
-    driver.differentiate(head.plan(tokens, row_scale), index, Scores(*scores), upstream, out)
+    plan = head.plan(tokens, row_scale)
+    if stored is not None:
+        plan.reserve(stored.logits)
+    driver.differentiate(plan, index, Scores(*scores), upstream, out, stored)
     return buffers
 
 
@@ -98,19 +127,45 @@ def _derivatives(
     tokens: Tensor | None,
     mask: Tensor | None,
     row_scale: Tensor | None,
+    needed: Tensor | None,
     with_entropy: bool,
     with_jacobian: bool,
     scores: Tensor,
-    jacobian: Tensor,
+    stored: Tensor,
     trained: Trained,
     upstream: Upstream,
 ) -> Derivatives:
-    upstream, wanted = masked(upstream, scores, mask, with_entropy), wanted_of(trained)
-    if not (with_jacobian and set(trained) == {"hidden"}):
-        found = sweep_backward(head, tokens, row_scale, scores, upstream, wanted)
-        return found._asdict() | {"hidden": found.hidden.to(head.hidden.dtype)}
-    d_hidden = jacobian * upstream.by_logprobs[:, None]
+    upstream = masked(upstream, scores, mask, with_entropy)
+    saved = stored if with_jacobian else kept_rows_of(stored, mask, needed)
+    found = derivatives(head, tokens, row_scale, scores, saved, trained, upstream)
+    return found | {"hidden": found["hidden"].to(head.hidden.dtype)}
+
+
+def kept_rows_of(stored: Tensor, mask: Tensor | None, needed: Tensor | None) -> KeptRows:
+    if stored.ndim < 2:
+        return KeptRows()
+    if not (flags := [each == 0 for each in (mask, needed) if each is not None]):
+        return KeptRows(kept_logits=stored, kept_rows=torch.arange(len(stored), device=stored.device))
+    return KeptRows(kept_logits=stored, kept_rows=torch.stack(flags).any(0).argsort(stable=True)[: len(stored)])
+
+
+def derivatives(
+    head: HeadArgs,
+    tokens: Tensor | None,
+    row_scale: Tensor | None,
+    scores: Tensor,
+    saved: Tensor | KeptRows,  # a tensor is the Jacobian
+    trained: Trained,
+    upstream: Upstream,
+) -> dict[str, Tensor]:
+    """That of `hidden` is not yet rounded."""
+    wanted, kept = wanted_of(trained), saved if isinstance(saved, KeptRows) else KeptRows()
+    if is_frozen := set(trained) == {"hidden"}:
+        pending.note_entropy_gradient(head, upstream.by_entropy)
+    if not (isinstance(saved, Tensor) and is_frozen):
+        return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept)._asdict()
+    d_hidden = saved * upstream.by_logprobs[:, None]
     if upstream.by_entropy is not None or upstream.by_logsumexp is not None:
         rest = replace(upstream, by_logprobs=torch.zeros_like(upstream.by_logprobs))
-        d_hidden = d_hidden + sweep_backward(head, tokens, row_scale, scores, rest, wanted).hidden
-    return {"hidden": d_hidden.to(head.hidden.dtype)}
+        d_hidden = d_hidden + sweep_backward(head, tokens, row_scale, scores, rest, wanted, kept).hidden
+    return {"hidden": d_hidden}

@@ -107,12 +107,7 @@ def _pick(graph: fx.Graph, term: Term, logits: Term, tokens: Any, mask: Any) -> 
         if mask is not None:
             raise CannotFold(inner, "expected log_softmax under nll_loss")
         return emit(graph, torch.squeeze, _gather(graph, term, logits, emit(graph, torch.unsqueeze, tokens, -1)), -1)
-    head = fold_for_consumer(graph, inner.operands[0])
-    if mask is None:
-        swept = _sweep(graph, head, tokens, with_jacobian=True)
-    else:
-        targets = dict(tokens=tokens, mask=mask, support=None, with_entropy=False)
-        swept = _emit_op(graph, public.linear_selective_log_softmax, **head.arguments(graph), **targets)
+    swept = _sweep(graph, fold_for_consumer(graph, inner.operands[0]), tokens, with_jacobian=True, mask=mask)
     return _signed(graph, sign, _result(graph, swept, LOGPROBS))
 
 
@@ -148,6 +143,8 @@ def _logsumexp(graph: fx.Graph, term: Term, logits: Term) -> Any:
 def _total(graph: fx.Graph, term: Term, summand: Term) -> Any:
     """The spellings of entropy: the sum of p * log p, of p * logits, or of entr(p)."""
     sign, summand = _without_sign(summand)
+    if summand.function is steps.nan_to_zero:  # the ops take 0 * -inf for 0, and any other NaN fills its whole row
+        return _signed(graph, sign, emit(graph, steps.nan_to_zero, _total(graph, term, summand.operands[0])))
     if summand.function is torch.special.entr and (logits := _logits_of_probabilities(summand.operands[0])):
         return _signed(
             graph, sign, _result(graph, _sweep(graph, fold_for_consumer(graph, logits), None, False), ENTROPY)
@@ -175,9 +172,9 @@ def _hollow_like(graph: fx.Graph, term: Term, logits: Term, width: Any) -> Any:
     return emit(graph, hollow_like, logits.hidden.node, width)
 
 
-def _sweep(graph: fx.Graph, head: Folded, tokens: Any, with_jacobian: bool) -> fx.Node:
+def _sweep(graph: fx.Graph, head: Folded, tokens: Any, with_jacobian: bool, mask: Any = None) -> fx.Node:
     node = _emit_op(
-        graph, public.linear_statistics, **head.arguments(graph), tokens=tokens, with_jacobian=with_jacobian
+        graph, public.linear_statistics, **head.arguments(graph), tokens=tokens, with_jacobian=with_jacobian, mask=mask
     )
     if head.source is not None:
         node.meta["selections"] = head.source.selections

@@ -1,6 +1,7 @@
 """Immutable expressions over logits, and their FX graphs."""
 
 import enum
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +13,18 @@ from grpo_ops._nested import map_nested
 from grpo_ops.passes.declarations import names_of
 
 
-class Kind(enum.Enum):
+class _Label(enum.Enum):
+    __hash__ = object.__hash__  # an enum's own is Python, and each recorded call hashes many
+
+
+class Kind(_Label):
     ROWWISE = enum.auto()  # each row of the result depends on that row of the operands alone
     SELECTION = enum.auto()  # picks or rearranges rows
     VIEW = enum.auto()  # any other view; the vocabulary is no longer known to be the last dimension
     CONSUMER = enum.auto()  # row-wise, with a result that is small enough to compute
 
 
-class Role(enum.Enum):
+class Role(_Label):
     """What an argument is to the rows."""
 
     LOGITS = enum.auto()
@@ -60,14 +65,17 @@ class Expression:
     depth: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Input:
     number: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Result:
     number: int
+
+
+_input, _result = functools.cache(Input), functools.cache(Result)  # one of each, which then compares by identity
 
 
 Structure = tuple[tuple[Step, tuple[Hashable, ...]], ...]  # steps in order; arguments are Inputs, Results or constants
@@ -85,23 +93,25 @@ class _Flattener:
     def visit(self, value: Any) -> Hashable:
         if isinstance(value, _CONSTANTS):
             return value
-        key = identity(value)
+        key = id(value) if isinstance(value, (Expression, torch.Tensor)) else identity(value)
         if key not in self._seen:
             if isinstance(value, Expression):
                 entry = value.step, tuple([self.visit(arg) for arg in value.args])
-                self._seen[key] = self.steps.setdefault(entry, Result(len(self.steps)))
+                self._seen[key] = self.steps.setdefault(entry, _result(len(self.steps)))
             else:
-                self._seen[key] = Input(len(self.inputs))
+                self._seen[key] = _input(len(self.inputs))
                 self.inputs.append(value)
         return self._seen[key]
 
 
 def identity(value: Any) -> Any:
     """Equal for arguments that are interchangeable."""
+    if value is None or type(value) is int:
+        return int, value
     if isinstance(value, (tuple, list)):
-        return isinstance(value, tuple), tuple(identity(item) for item in value)
+        return isinstance(value, tuple), *map(identity, value)
     if isinstance(value, slice):
-        return slice, identity((value.start, value.stop, value.step))
+        return slice, identity(value.start), identity(value.stop), identity(value.step)
     return (type(value), repr(value)) if isinstance(value, (int, float, *_CONSTANTS)) else id(value)
 
 
@@ -127,7 +137,7 @@ def to_graph(structure: Structure, constants: Sequence[Any] | None = None) -> fx
                 values[arg].meta["input"] = arg.number
     for number, (step, args) in enumerate(structure):
         resolved: Any = tuple(values[arg] if isinstance(arg, (Input, Result)) else arg for arg in args)
-        node = values[Result(number)] = graph.create_node("call_function", step.function, resolved, name=step.name)
+        node = values[_result(number)] = graph.create_node("call_function", step.function, resolved, name=step.name)
         node.meta["step"] = step
     graph.output(node)
     return graph

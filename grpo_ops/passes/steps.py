@@ -63,6 +63,10 @@ def column_mask(width: int, columns: Any, device: torch.device) -> Tensor:
     return mask
 
 
+def nan_to_zero(logits: Tensor) -> Tensor:
+    return logits.nan_to_num(0.0, torch.inf, -torch.inf)
+
+
 def log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1)
 

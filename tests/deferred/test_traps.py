@@ -272,6 +272,87 @@ def test_rows_that_are_joined_again_take_one_sweep(strict):
     assert log.calls["grpo_ops::sweep"] == 1
 
 
+def without_padding(logits, starts=(2, 0), lengths=(3, 7)):
+    return torch.nested.narrow(logits, 1, torch.tensor(starts), torch.tensor(lengths), layout=torch.jagged)
+
+
+def unpadded(logits):
+    return torch.cat(list(without_padding(logits / 0.7).unbind())).logsumexp(-1)
+
+
+def unpadded_without_gaps(logits):
+    return torch.cat([sequence.logsumexp(-1) for sequence in without_padding(logits, (0, 0), (7, 4))])
+
+
+def nested_in_any_other_way(logits):
+    nested = without_padding(logits)
+    assert (nested.is_nested, nested.size(0), nested.size(2), nested.lengths().tolist()) == (True, 2, 101, [3, 7])
+    return torch.cat(nested.unbind()) + torch.cat((torch.ones_like(nested) + nested).unbind())
+
+
+def nested_with_a_hook(logits):
+    nested = without_padding(logits)
+    nested.register_hook(lambda gradient: gradient * 3)
+    return torch.cat(nested.unbind()).logsumexp(-1)
+
+
+class _Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, nested):
+        return nested * 3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3
+
+
+def nested_into_a_function(logits):
+    return _Tripled.apply(without_padding(logits, (0, 0), (7, 4))).values()
+
+
+def written_through_a_nested_tensor(logits):
+    with torch.no_grad():
+        without_padding(logits, (0, 0), (7, 4)).mul_(2)
+    return scored(logits)
+
+
+@pytest.mark.parametrize("use", [unpadded, unpadded_without_gaps])
+def test_dropping_padding_through_a_nested_tensor_stays_deferred(strict, use):
+    same_as_dense(use)
+    with op_log() as log:
+        use(strict(TOKENS))
+    assert log.calls["grpo_ops::sweep"] == (1 if use is unpadded else 2)
+
+
+@pytest.mark.parametrize(
+    "use", [nested_in_any_other_way, nested_with_a_hook, nested_into_a_function, written_through_a_nested_tensor]
+)
+def test_other_uses_of_a_nested_tensor_give_the_true_result(use):
+    same_as_dense(use)
+
+
+def test_a_hook_on_a_nested_tensor_that_was_unbound_is_refused():
+    nested = without_padding(defer_logits(*head()))
+    nested.unbind()
+    with pytest.raises(RuntimeError, match="no gradient of their own"):
+        nested.register_hook(print)
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_compiled_function_takes_deferred_logits_and_still_compiles_for_others(strict, fullgraph):
+    graphs = []
+
+    @torch.compile(fullgraph=fullgraph, backend=lambda graph, _: graphs.append(graph) or graph)
+    def use(outputs):
+        return dense_logprobs(outputs["logits"], TOKENS)
+
+    use({"logits": strict(TOKENS)})
+    graphs.clear()
+    same_as_dense(lambda logits: use({"logits": logits}))
+    assert len(graphs) == 1
+    use({"logits": strict(TOKENS)})
+
+
 def columns_of_one_row(logits):
     return logits[0, 1][torch.tensor([0, -1, 0])]
 

@@ -58,7 +58,7 @@ def test_a_counter_around_the_backward_pass_alone():
     workload = Workload(16, 8, 50, head="trainable")
     inputs = workload.make_inputs(CPU)
     logprobs = grpo_ops.selective_log_softmax(grpo_ops.defer_logits(inputs.hidden, inputs.weight), inputs.batch.tokens)
-    assert counted(logprobs.sum().backward) == 3 * workload.product_flops
+    assert counted(logprobs.sum().backward) == 2 * workload.product_flops
 
 
 def test_inference_mode():

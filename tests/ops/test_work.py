@@ -37,13 +37,14 @@ def _rows_multiplied(case, value_of, **options):
         (True, {"importance_sampling_level": "sequence", "top_entropy_quantile": 0.5}, {}, LIVE + MOVING),
         (True, {"beta": 0.1}, {}, 2 * LIVE),
         (True, {"entropy_coef": 0.1}, {}, 2 * LIVE),
-        (True, {"entropy_coef": 0.1, "importance_sampling_level": "sequence"}, {}, 3 * LIVE),
+        (True, {"entropy_coef": 0.1, "importance_sampling_level": "sequence"}, {}, 2 * LIVE),
+        (True, {"entropy_coef": 0.1, "importance_sampling_level": "sequence"}, {"recompute": True}, 3 * LIVE),
         (False, {"epsilon": 100.0}, {}, LIVE + 2 * MOVING),
         (False, {}, {}, LIVE + 2 * UNCLIPPED),
         (False, {"beta": 0.1}, {}, 3 * LIVE),
         (False, {"entropy_coef": 0.1}, {}, 3 * LIVE),
         (False, {}, {"recompute": True}, LIVE + 3 * UNCLIPPED),
-        (False, {"importance_sampling_level": "sequence", "epsilon": 100.0}, {}, LIVE + 3 * MOVING),
+        (False, {"importance_sampling_level": "sequence", "epsilon": 100.0}, {}, LIVE + 2 * MOVING),
     ],
     ids=str,
 )
@@ -61,7 +62,7 @@ def test_products_of_the_loss(frozen, settings, options, expected):
         assert _rows_multiplied(case, loss, **options) == LIVE
 
 
-@pytest.mark.parametrize(("frozen", "expected"), [(True, 2 * LIVE), (False, LIVE + 3 * MOVING)])
+@pytest.mark.parametrize(("frozen", "expected"), [(True, 2 * LIVE), (False, LIVE + 2 * MOVING)])
 def test_products_of_a_loss_written_on_selective_log_softmax(frozen, expected):
     case = _rollout(frozen)
 

@@ -99,10 +99,10 @@ def test_a_sweep_is_shared_by_rows_with_the_same_temperature_each():
     assert_same(model, values, reference, step(reference))
 
 
-def test_a_loop_over_single_tokens_is_said_to_be_slow():
+def test_a_loop_over_single_tokens_that_shares_no_sweep_is_said_to_be_slow():
     logits = grpo_ops.defer_logits(torch.randn(70, 4), torch.randn(9, 4))
     with pytest.warns(UserWarning, match="one token at a time") as caught:
-        torch.stack([row.logsumexp(-1) for row in logits])
+        torch.stack([row.amax(-1) for row in logits])
     assert len(caught) == 1
 
 

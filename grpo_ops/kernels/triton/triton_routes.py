@@ -19,6 +19,7 @@ class RowsRoute(Route):
     """BLAS GEMMs, then one row kernel."""
 
     name = "triton_rows"
+    overwrites_logits = False
 
     def operand_dtype(self, head: Head) -> torch.dtype:
         # The interpreter stands in for a device that has half-precision GEMMs.

@@ -63,6 +63,8 @@ def _elementwise(call: Call, *args: Any, **kwargs: Any) -> Logits:
         raise Unsupported("it broadcasts the logits")
     if like.dtype == logits[0].dtype and (fill := as_fill(recorder, call.name, call.function, args, kwargs)):
         return record_fill(recorder, *fill)
+    if call.name == "nan_to_num" and _only_zeroes_nan(*args, **kwargs):
+        return recorder.rowwise(steps.nan_to_zero, logits[0])
     operands = [without_repeats(recorder, operand) for operand in operands]
     if function in (operator.add, operator.mul):
         # The widest GEMM goes first: it is the one that the op must not copy.
@@ -70,6 +72,10 @@ def _elementwise(call: Call, *args: Any, **kwargs: Any) -> Logits:
     if plain and like.dtype.is_floating_point:
         operands = [recorder.cast(each, like.dtype) if isinstance(each, Logits) else each for each in operands]
     return recorder.rowwise(function, *operands, roles=[role_of(operand, logits[0]) for operand in operands])
+
+
+def _only_zeroes_nan(_: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> bool:
+    return not nan and posinf == math.inf and neginf == -math.inf
 
 
 @rule("index_fill", "scatter")

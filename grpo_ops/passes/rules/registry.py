@@ -76,10 +76,8 @@ def apply_rule(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, A
         args = (kwargs.pop("input"),)
     if in_float32:
         args, kwargs = map_nested((args, kwargs), lambda value: _widened(recorder, value))
-    try:
-        _signature(handler).bind(None, *args, **kwargs)
-    except TypeError:
-        raise Unsupported("no rule covers these arguments") from None
+    if not _accepts(handler, len(args), tuple(kwargs)):
+        raise Unsupported("no rule covers these arguments")
     return handler(Call(recorder, function, name, in_float32), *args, **kwargs)
 
 
@@ -107,4 +105,10 @@ def _widened(recorder: Recorder, value: Any) -> Any:
     return value
 
 
-_signature = functools.cache(inspect.signature)
+@functools.lru_cache(maxsize=1024)
+def _accepts(handler: Rule, count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(handler).bind(None, *range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True

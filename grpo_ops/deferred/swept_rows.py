@@ -1,0 +1,138 @@
+"""Which rows of one head, under one tail, have been swept, and what those sweeps gave."""
+
+import threading
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from grpo_ops.kernels.statistics import late_logprobs
+from grpo_ops.ops.open_sweep import UNCLAIMED
+from grpo_ops.ops.public import Statistics
+
+
+@dataclass
+class Lifetime:
+    is_over: bool = False  # a backward pass has freed what the sweep saved
+
+
+@dataclass(eq=False)
+class SweepResults:
+    """All are flat."""
+
+    statistics: Statistics
+    tokens: Tensor
+    is_open: bool  # its log-probs are `open_sweep`'s, and each row takes the first target that it is asked for
+    lifetime: Lifetime = field(default_factory=Lifetime)
+
+    def can_serve(self, *, tracked: bool, with_tokens: bool) -> bool:
+        """Log-probs that were handed out with a gradient are not again, so each can have a backward pass of its own."""
+        if not tracked:
+            return True
+        return self.statistics.entropy.requires_grad and not self.lifetime.is_over and (self.is_open or not with_tokens)
+
+
+@dataclass(frozen=True)
+class Request:
+    """All are `[n]`."""
+
+    rows: Tensor
+    row_scale: Tensor | None
+    tokens: Tensor | None
+    tracked: bool
+
+    def __getitem__(self, index: Tensor) -> "Request":
+        row_scale, tokens = (None if each is None else each[index] for each in (self.row_scale, self.tokens))
+        return Request(self.rows[index], row_scale, tokens, self.tracked)
+
+
+class SweptRows:
+    def __init__(self, count: int, device: torch.device) -> None:
+        self._sweeps: list[SweepResults] = []
+        self._places = torch.full((2, count), -1, device=device)  # each row's last sweep, and its place in that
+        self._row_scales: Tensor | None = None  # those that it was swept with
+        self._lock = threading.Lock()  # threads may score different rows of the same logits
+
+    def add(self, rows: Tensor, row_scale: Tensor | None, results: SweepResults, mask: Tensor | None = None) -> None:
+        places = torch.arange(len(rows), device=rows.device) if mask is None else mask.nonzero()[:, 0]
+        rows = rows if mask is None else rows[places]
+        with self._lock:
+            self._places[0].index_fill_(0, rows, len(self._sweeps))
+            self._places[1].index_copy_(0, rows, places)
+            if row_scale is not None:
+                if self._row_scales is None:
+                    self._row_scales = row_scale.new_empty(self._places.shape[1])
+                self._row_scales[rows] = row_scale[self._places[1][rows]]  # a row may come twice, with two scales
+            self._sweeps.append(results)
+
+    def locate(self, request: Request) -> "Located":
+        if not self._sweeps:  # no need to wait for the device
+            return Located(request, request.rows, [None], [None], self._lock)
+        with self._lock:
+            numbers, places = self._places.index_select(1, request.rows).unbind()
+            if self._row_scales is not None and request.row_scale is not None:
+                numbers = numbers.masked_fill(self._row_scales[request.rows] != request.row_scale, -1)
+        if len(request.rows) == 1:
+            found = [(int(numbers), None)]
+        else:
+            ordered, order = numbers.sort(stable=True)
+            used, counts = torch.stack(ordered.unique_consecutive(return_counts=True)).tolist()
+            found = list(zip(used, order.split(counts) if len(used) > 1 else [None], strict=True))
+        tracked, with_tokens = request.tracked, request.tokens is not None
+        sweeps = [
+            sweep
+            if number >= 0 and (sweep := self._sweeps[number]).can_serve(tracked=tracked, with_tokens=with_tokens)
+            else None
+            for number, _ in found
+        ]
+        return Located(request, places, sweeps, [positions for _, positions in found], self._lock)
+
+
+@dataclass(frozen=True)
+class Located:
+    """A request's rows, grouped by the sweep that holds them. Each result then depends on those sweeps alone."""
+
+    request: Request
+    places: Tensor
+    sweeps: list[SweepResults | None]
+    positions: list[Tensor | None]  # in the request; None for all
+    lock: threading.Lock
+
+    def missing(self) -> Request | None:
+        positions = [each for sweep, each in zip(self.sweeps, self.positions, strict=True) if sweep is None]
+        if not positions:
+            return None
+        return self.request if positions[0] is None else self.request[torch.cat(positions)]  # type: ignore[arg-type]
+
+    def statistics(self, target_logits: Tensor | None) -> tuple[Tensor | None, Tensor, Tensor] | None:
+        """None if a row has another target. `target_logits` are needed if any sweep is open."""
+        pieces = []
+        for sweep, positions in zip(self.sweeps, self.positions, strict=True):
+            assert sweep is not None
+            request, places = (
+                (self.request, self.places) if positions is None else (self.request[positions], self.places[positions])
+            )
+            entropy, logsumexp = (each.index_select(0, places) for each in sweep.statistics[1:])
+            logprobs = None
+            if request.tokens is not None:
+                if not self._claim(sweep, places, request.tokens):
+                    return None
+                logprobs = sweep.statistics.logprobs.index_select(0, places)
+                if sweep.is_open:
+                    assert target_logits is not None
+                    logits = target_logits if positions is None else target_logits[positions]
+                    logprobs = logprobs + late_logprobs(logits, request.row_scale, logsumexp.detach())
+            pieces.append((logprobs, entropy, logsumexp))
+        if len(pieces) == 1:
+            return pieces[0]
+        order = torch.cat(self.positions).argsort()  # type: ignore[arg-type]
+        return tuple(None if each[0] is None else torch.cat(each)[order] for each in zip(*pieces, strict=True))  # type: ignore[return-value]
+
+    def _claim(self, sweep: SweepResults, places: Tensor, tokens: Tensor) -> bool:
+        if sweep.is_open and not self.request.tracked:
+            return True  # with no gradient to route, a row can have any number of targets
+        with self.lock:
+            if sweep.is_open:
+                earlier = sweep.tokens[places]
+                sweep.tokens[places] = torch.where(earlier == UNCLAIMED, tokens, earlier)
+            return torch.equal(sweep.tokens[places], tokens)
