@@ -1,5 +1,6 @@
 """What a torch function needs from a tensor, for those functions that no rule covers."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from grpo_ops import _torch_internals as internals
 
+_remembered = functools.lru_cache(maxsize=1024)  # each call on deferred logits asks these
 _METADATA_METHODS = (
     """size dim ndimension numel nelement stride storage_offset is_contiguous element_size
     is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_shared get_device dim_order
@@ -33,6 +35,7 @@ _EXPOSING = (
 _TEMPLATE_SECOND = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
 
 
+@_remembered
 def name_of(function: Any) -> str:
     name = getattr(function, "__name__", repr(function))
     if name in ("__get__", "__set__"):
@@ -51,10 +54,12 @@ def reads_metadata(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return function in _METADATA or (function is Tensor.type and len(args) == 1 and not kwargs)
 
 
+@_remembered
 def concerns_autograd(function: Any) -> bool:
     return function in _AUTOGRAD or (_is_getter(function) and name_of(function) in _AUTOGRAD_PROPERTIES)
 
 
+@_remembered
 def template_position(function: Any) -> int | None:
     """The argument that lends only its shape, dtype and device, as that of `zeros_like` does."""
     name = name_of(function)

@@ -1,6 +1,7 @@
 """A few of a weight's values, which show the writes that no version counter does, such as one through `.data`."""
 
 import ctypes
+import functools
 
 import torch
 from torch import Tensor
@@ -30,8 +31,9 @@ class Sample:
 
     def equals(self, other: "Sample") -> bool:
         """Bit for bit, so that NaN equals itself."""
-        return self._bytes() == other._bytes()
+        return self._bytes == other._bytes
 
+    @functools.cached_property
     def _bytes(self) -> bytes:
         if self._arrived is not None:
             self._arrived.synchronize()

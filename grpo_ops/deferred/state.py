@@ -149,9 +149,12 @@ def own_node(tensor: Any) -> Any:
 
 
 def recorder_for(tensors: Sequence[DeferredBase]) -> EagerRecorder:
-    roots = tuple(dict.fromkeys(root for tensor in tensors for root in group_of(tensor).roots))
     handles = [handle for tensor in tensors if tensor._logits.requires_grad for handle in tensor._handles]
-    return EagerRecorder(roots, handles, tensors[0].device)
+    return EagerRecorder(roots_of(tensors), handles, tensors[0]._logits.device)
+
+
+def roots_of(tensors: Sequence[DeferredBase]) -> tuple[Root, ...]:
+    return tuple(dict.fromkeys([root for tensor in tensors for root in group_of(tensor).roots]))
 
 
 def wrap(cls: type, logits: Logits, parents: Sequence[DeferredBase]) -> DeferredBase:
@@ -163,7 +166,7 @@ def wrap(cls: type, logits: Logits, parents: Sequence[DeferredBase]) -> Deferred
     tensor._may_attach = any(parent._logits.requires_grad for parent in parents)
     tensor._usage, tensor._written, tensor._node_version = Usage(None if base is None else base._usage), None, 0
     if logits.storage.state is None:
-        logits.storage.state = ViewGroup(recorder_for(parents).roots)
+        logits.storage.state = ViewGroup(roots_of(parents))
     group = group_of(tensor)
     with group.lock:
         if len(group.aliases).bit_count() == 1:

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,9 +18,34 @@ from grpo_ops.ops.checks import check_mask
 from grpo_ops.ops.groups import HeadArgs
 from grpo_ops.ops.open_sweep import UNCLAIMED, logits_at, open_sweep
 from grpo_ops.ops.public import Statistics, linear_statistics
+from grpo_ops.passes.consumers import LOGPROBS
 
 _THIN_ROWS = 16  # a sweep of fewer takes as long as reading the head does
-_THIN_SWEEPS = 3  # any more are taken for a loop
+_THIN_SWEEPS = 2  # any more are taken for a loop
+
+
+@dataclass(frozen=True)
+class _SharedCall:
+    """Of `linear_statistics`."""
+
+    head: HeadArgs
+    request: Request  # of its unmasked rows
+    live: Tensor | None  # their positions, if it has a mask
+    wanted: list[Any]  # the results that are used
+    with_jacobian: bool
+
+    def target_logits(self, tokens: Tensor) -> Tensor | None:
+        if LOGPROBS not in self.wanted:
+            return None
+        with torch.no_grad():
+            hidden = _as_rows(self.head.hidden)
+            return logits_at(self.head.for_kernels(), hidden if self.live is None else hidden[self.live], tokens)
+
+    def shaped(self, values: Tensor) -> Tensor:
+        shape, values = self.head.hidden.shape[:-1], values if self.request.tracked else values.detach()
+        if self.live is not None:
+            values = values.new_zeros(shape.numel()).index_copy(0, self.live, values)
+        return values.view(shape)
 
 
 class SweepMemo:
@@ -46,53 +71,40 @@ class SweepMemo:
         self, sweep_ahead: Callable[[], None], node: fx.Node, args: tuple[Any, ...], resolve: Callable[[Any], Any]
     ) -> Any:
         """Runs one node of a rewritten graph. `sweep_ahead` sweeps all that its rows were selected from."""
+        run: Any = node.target
         # A checkpoint that was handed the logits runs twice, and must do the same work both times.
         if "selections" not in node.meta or current_region() != self._region:
-            return node.target(*args)  # type: ignore[operator]
+            return run(*args)
         given = linear_statistics.signature.bind(linear_statistics.signature.name(args))
         head, tokens, mask, row_scale = given["head"], given["tokens"], given["rows"].mask, given["row_scale"]
         if head.hidden.shape[:-1].numel() == 0 or head.hidden.is_meta or is_fake(head.hidden):
-            return node.target(*args)  # type: ignore[operator]
+            return run(*args)
         selections = [(step.function, resolve(step_args)) for step, step_args in node.meta["selections"]]
-        key = (
-            head.scale,
-            head.softcap,
-            None if row_scale is None else row_scale.dtype,
-            torch.is_inference_mode_enabled(),
-        )
+        key = head.scale, head.softcap, getattr(row_scale, "dtype", None), torch.is_inference_mode_enabled()
         if tokens is None or (head.shard is None and (self._tables or self._unlisted)):
-            found = self._share(key, head, selections, tokens, mask, row_scale, given["with_jacobian"], sweep_ahead)
-            if found is not None:
-                return found
-        results = Statistics(*node.target(*args))  # type: ignore[operator]
-        assert tokens is not None
+            ids = None if tokens is None else tokens.flatten().long()
+            request = Request(self._rows(selections), _flat(row_scale), ids, bool(head.trained))
+            live = None if mask is None else check_mask(mask).flatten().nonzero()[:, 0]
+            wanted = [user.args[1] for user in node.users]
+            call = _SharedCall(head, request if live is None else request[live], live, wanted, given["with_jacobian"])
+            if (found := self._share(self._listed(key), call, sweep_ahead)) is not None:
+                return {field: call.shaped(values) for field, values in found.items()}
+        results = Statistics(*run(*args))
         swept = self._results(results, tokens.flatten().to(torch.int64, copy=True), is_open=False)
-        live = None if mask is None else (mask != 0).flatten()
-        self._unlisted.append((key, selections, _flat(row_scale), swept, live))
+        self._unlisted.append((key, selections, _flat(row_scale), swept, None if mask is None else _flat(mask != 0)))
         return results
 
-    def _share(
-        self,
-        key: tuple[Any, ...],
-        head: HeadArgs,
-        selections: list[tuple[Any, Any]],
-        tokens: Tensor | None,
-        mask: Tensor | None,
-        row_scale: Tensor | None,
-        with_jacobian: bool,
-        sweep_ahead: Callable[[], None],
-    ) -> tuple[Tensor | None, ...] | None:
-        """The statistics, unless there are tokens and they need a sweep of their own."""
+    def _listed(self, key: tuple[Any, ...]) -> SweptRows:
         with self._lock:
             while self._unlisted:
-                earlier, selected, *sweep = self._unlisted.pop(0)
-                self._table(earlier).add(self._rows(selected), *sweep)
-            table = self._table(key)
-        shape, ids = head.hidden.shape[:-1], None if tokens is None else tokens.flatten().long()
-        request = Request(self._rows(selections), _flat(row_scale), ids, bool(head.trained))
-        live = None if mask is None else check_mask(mask).flatten().nonzero()[:, 0]
-        request = request if live is None else request[live]
-        if len(request.rows) == 0 or (request.tokens is not None and (request.tokens // head.vocabulary_size).any()):
+                earlier, selections, *sweep = self._unlisted.pop(0)
+                self._table(earlier).add(self._rows(selections), *sweep)
+            return self._table(key)
+
+    def _share(self, table: SweptRows, call: _SharedCall, sweep_ahead: Callable[[], None]) -> dict[int, Tensor] | None:
+        """None if it has tokens that need a sweep of their own."""
+        request, tokens = call.request, call.request.tokens
+        if len(request.rows) == 0 or (tokens is not None and (tokens // call.head.vocabulary_size).any()):
             return None  # the op names a bad token
         located = table.locate(request)
         if (missing := located.missing()) is not None and self._is_in_loop(request):
@@ -100,23 +112,15 @@ class SweepMemo:
             missing = (located := table.locate(request)).missing()
         if missing is None:
             self.served += 1
-        elif tokens is not None:
+            return located.statistics(call.wanted, None if tokens is None else call.target_logits(tokens))
+        if tokens is not None:
             return None
-        else:
-            results = self._sweep(head, missing, with_jacobian, is_whole=missing is request)
-            table.add(missing.rows, missing.row_scale, results)
-            if missing is request:
-                return None, *(_shaped(each, request, shape, None) for each in results.statistics[1:])
-            if (located := table.locate(request)).missing() is not None:  # a row came twice, with two scales
-                results = self._sweep(head, request, with_jacobian, is_whole=True)
-                return None, *(_shaped(each, request, shape, None) for each in results.statistics[1:])
-        logits = None
-        if request.tokens is not None:
-            with torch.no_grad():
-                hidden = head.hidden.reshape(-1, head.hidden.shape[-1])
-                logits = logits_at(head.for_kernels(), hidden if live is None else hidden[live], request.tokens)
-        found = located.statistics(logits)
-        return found and tuple(None if each is None else _shaped(each, request, shape, live) for each in found)
+        if missing is not request:
+            table.add(missing.rows, missing.row_scale, self._sweep(call, missing))
+            if (located := table.locate(request)).missing() is None:  # unless a row came twice, with two scales
+                return located.statistics(call.wanted, None)
+        table.add(request.rows, request.row_scale, results := self._sweep(call, request))
+        return {field: results.statistics[field] for field in call.wanted}
 
     def _is_in_loop(self, request: Request) -> bool:
         """Not if each turn has its own backward pass, which would free a sweep that the others share."""
@@ -124,24 +128,23 @@ class SweepMemo:
         is_loop = len(request.rows) < _THIN_ROWS and self._thin_sweeps > _THIN_SWEEPS
         return is_loop and not any(lifetime.is_over for lifetime in self._lifetimes[:_THIN_SWEEPS])
 
-    def _sweep(self, head: HeadArgs, request: Request, with_jacobian: bool, *, is_whole: bool) -> SweepResults:
-        """Without tokens. If it needs no gradient but the first that does is still to come, it is made for that one."""
-        is_early = not (request.tracked or self._lifetimes or torch.is_inference_mode_enabled() or in_backward_pass())
-        with torch.set_grad_enabled(request.tracked or is_early):
-            if is_early:
-                weight, bias, *_ = *self._parameters, None
+    def _sweep(self, call: _SharedCall, request: Request) -> SweepResults:
+        """Without tokens. If it needs no gradient, but the first consumer that does may follow, it is made for that."""
+        head, is_early = call.head, False
+        if not (request.tracked or self._lifetimes or torch.is_inference_mode_enabled() or in_backward_pass()):
+            weight, bias, *_ = *self._parameters, None
+            with torch.enable_grad():
                 trained = replace(head, hidden=self._hidden, weight=weight, bias=bias)
-                is_early = pending.room_for_rows(trained) > 0
-                head = trained if is_early else head
-            hidden = head.hidden if is_whole and not is_early else self._hidden
-            hidden = hidden.reshape(-1, hidden.shape[-1])
-            hidden = hidden if is_whole and not is_early else hidden.index_select(0, request.rows)
-            tokens = torch.full_like(request.rows, UNCLAIMED)
-            with torch.set_grad_enabled(request.tracked or is_early):
-                results = open_sweep(
-                    replace(head, hidden=hidden), request.row_scale, tokens, with_jacobian and not is_early
-                )
-                return self._results(results, tokens, is_open=True, is_early=is_early)
+                if is_early := pending.room_for_rows(trained) > 0:
+                    head = trained
+        with torch.set_grad_enabled(request.tracked or is_early):
+            if request is call.request and not is_early:
+                hidden = _as_rows(head.hidden)
+            else:
+                hidden = _as_rows(self._hidden).index_select(0, request.rows)
+            tokens, with_jacobian = torch.full_like(request.rows, UNCLAIMED), call.with_jacobian and not is_early
+            results = open_sweep(replace(head, hidden=hidden), request.row_scale, tokens, with_jacobian)
+            return self._results(results, tokens, is_open=True, is_early=is_early)
 
     def _results(self, results: Statistics, tokens: Tensor, *, is_open: bool, is_early: bool = False) -> SweepResults:
         swept = SweepResults(Statistics(*(each.flatten() for each in results)), tokens, is_open)
@@ -167,9 +170,8 @@ def _flat(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.reshape(-1)
 
 
-def _shaped(values: Tensor, request: Request, shape: torch.Size, live: Tensor | None) -> Tensor:
-    values = values if request.tracked else values.detach()
-    return (values if live is None else values.new_zeros(shape.numel()).index_copy(0, live, values)).view(shape)
+def _as_rows(hidden: Tensor) -> Tensor:
+    return hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])
 
 
 def _end(lifetime: Lifetime, _: Any) -> None:

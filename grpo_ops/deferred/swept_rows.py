@@ -1,6 +1,7 @@
 """Which rows of one head, under one tail, have been swept, and what those sweeps gave."""
 
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from grpo_ops.kernels.statistics import late_logprobs
 from grpo_ops.ops.open_sweep import UNCLAIMED
 from grpo_ops.ops.public import Statistics
+from grpo_ops.passes.consumers import LOGPROBS
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Request:
 class SweptRows:
     def __init__(self, count: int, device: torch.device) -> None:
         self._sweeps: list[SweepResults] = []
-        self._places = torch.full((2, count), -1, device=device)  # each row's last sweep, and its place in that
+        self._places = torch.full((count, 2), -1, device=device)  # each row's last sweep, and its place in that
         self._row_scales: Tensor | None = None  # those that it was swept with
         self._lock = threading.Lock()  # threads may score different rows of the same logits
 
@@ -57,19 +59,19 @@ class SweptRows:
         places = torch.arange(len(rows), device=rows.device) if mask is None else mask.nonzero()[:, 0]
         rows = rows if mask is None else rows[places]
         with self._lock:
-            self._places[0].index_fill_(0, rows, len(self._sweeps))
-            self._places[1].index_copy_(0, rows, places)
+            self._places[:, 0].index_fill_(0, rows, len(self._sweeps))
+            self._places[:, 1].index_copy_(0, rows, places)
             if row_scale is not None:
                 if self._row_scales is None:
-                    self._row_scales = row_scale.new_empty(self._places.shape[1])
-                self._row_scales[rows] = row_scale[self._places[1][rows]]  # a row may come twice, with two scales
+                    self._row_scales = row_scale.new_empty(len(self._places))
+                self._row_scales[rows] = row_scale[self._places[rows, 1]]  # a row may come twice, with two scales
             self._sweeps.append(results)
 
     def locate(self, request: Request) -> "Located":
         if not self._sweeps:  # no need to wait for the device
             return Located(request, request.rows, [None], [None], self._lock)
         with self._lock:
-            numbers, places = self._places.index_select(1, request.rows).unbind()
+            numbers, places = self._places.index_select(0, request.rows).unbind(1)
             if self._row_scales is not None and request.row_scale is not None:
                 numbers = numbers.masked_fill(self._row_scales[request.rows] != request.row_scale, -1)
         if len(request.rows) == 1:
@@ -104,35 +106,30 @@ class Located:
             return None
         return self.request if positions[0] is None else self.request[torch.cat(positions)]  # type: ignore[arg-type]
 
-    def statistics(self, target_logits: Tensor | None) -> tuple[Tensor | None, Tensor, Tensor] | None:
-        """None if a row has another target. `target_logits` are needed if any sweep is open."""
+    def statistics(self, wanted: Collection[int], target_logits: Tensor | None) -> dict[int, Tensor] | None:
+        """The `wanted` fields of `Statistics`, or None if a row has another target."""
         pieces = []
         for sweep, positions in zip(self.sweeps, self.positions, strict=True):
             assert sweep is not None
-            request, places = (
-                (self.request, self.places) if positions is None else (self.request[positions], self.places[positions])
-            )
-            entropy, logsumexp = (each.index_select(0, places) for each in sweep.statistics[1:])
-            logprobs = None
-            if request.tokens is not None:
-                if not self._claim(sweep, places, request.tokens):
-                    return None
-                logprobs = sweep.statistics.logprobs.index_select(0, places)
-                if sweep.is_open:
-                    assert target_logits is not None
-                    logits = target_logits if positions is None else target_logits[positions]
-                    logprobs = logprobs + late_logprobs(logits, request.row_scale, logsumexp.detach())
-            pieces.append((logprobs, entropy, logsumexp))
+            request = self.request if positions is None else self.request[positions]
+            places = self.places if positions is None else self.places[positions]
+            if request.tokens is not None and not self._claim(sweep, places, request.tokens):
+                return None
+            pieces.append({field: sweep.statistics[field].index_select(0, places) for field in wanted})
+            if target_logits is not None and sweep.is_open:
+                logits = target_logits if positions is None else target_logits[positions]
+                logsumexp = sweep.statistics.logsumexp.detach().index_select(0, places)
+                pieces[-1][LOGPROBS] = pieces[-1][LOGPROBS] + late_logprobs(logits, request.row_scale, logsumexp)
         if len(pieces) == 1:
             return pieces[0]
-        order = torch.cat(self.positions).argsort()  # type: ignore[arg-type]
-        return tuple(None if each[0] is None else torch.cat(each)[order] for each in zip(*pieces, strict=True))  # type: ignore[return-value]
+        order = torch.cat([each for each in self.positions if each is not None]).argsort()
+        return {field: torch.cat([piece[field] for piece in pieces])[order] for field in wanted}
 
     def _claim(self, sweep: SweepResults, places: Tensor, tokens: Tensor) -> bool:
         if sweep.is_open and not self.request.tracked:
             return True  # with no gradient to route, a row can have any number of targets
         with self.lock:
             if sweep.is_open:
-                earlier = sweep.tokens[places]
-                sweep.tokens[places] = torch.where(earlier == UNCLAIMED, tokens, earlier)
-            return torch.equal(sweep.tokens[places], tokens)
+                earlier = sweep.tokens.index_select(0, places)
+                sweep.tokens.index_copy_(0, places, torch.where(earlier == UNCLAIMED, tokens, earlier))
+            return torch.equal(sweep.tokens.index_select(0, places), tokens)

@@ -49,7 +49,7 @@ class DeferredLogits(DeferredBase):
             return function(*args[:position], template.expand(args[position].shape), *args[position + 1 :], **kwargs)
 
         tensors = deferred_in((args, kwargs))
-        with packing_once([root.packed for tensor in tensors for root in state.group_of(tensor).roots]):
+        with packing_once([root.packed for root in state.roots_of(tensors)]):
             if function is Tensor.retain_grad:
                 return retain_gradient(args[0])
             for tensor in tensors:

@@ -87,8 +87,17 @@ def _report_skipped_head(forward_pass: ForwardPass, output: Any) -> None:
     is_wide = isinstance(first, Tensor) and not forward_pass.widths.isdisjoint(first.shape[-1:])
     if is_wide or isinstance(fields.get("logits", getattr(output, "logits", None)), Tensor):
         forward_pass.reporter.report(f"{name}.forward", "it computes them without calling its head")
-    elif any(fields.get(key) is not None for key in ("loss", "log_probs")) or getattr(first, "ndim", None) == 0:
+    elif any(fields.get(key) is not None for key in ("loss", "log_probs")) or _is_loss_or_hidden(first, forward_pass):
         forward_pass.reporter.report_bypass(name)
+
+
+def _is_loss_or_hidden(output: Any, forward_pass: ForwardPass) -> bool:
+    """A trainer that gets hidden states to train on applies the head itself."""
+    if not isinstance(output, Tensor):
+        return False
+    return output.ndim == 0 or (
+        output.requires_grad and output.shape[-1] == getattr(forward_pass.head, "in_features", 0)
+    )
 
 
 @stored_as(f"{_STORED}.generate")

@@ -91,17 +91,19 @@ class _Flattener:
         self._seen: dict[Hashable, Input | Result] = {}
 
     def visit(self, value: Any) -> Hashable:
-        if isinstance(value, _CONSTANTS):
-            return value
-        key = id(value) if isinstance(value, (Expression, torch.Tensor)) else identity(value)
-        if key not in self._seen:
-            if isinstance(value, Expression):
-                entry = value.step, tuple([self.visit(arg) for arg in value.args])
-                self._seen[key] = self.steps.setdefault(entry, _result(len(self.steps)))
-            else:
-                self._seen[key] = _input(len(self.inputs))
-                self.inputs.append(value)
-        return self._seen[key]
+        """Of anything but a constant."""
+        is_expression = type(value) is Expression
+        key = id(value) if is_expression or isinstance(value, torch.Tensor) else identity(value)
+        if (found := self._seen.get(key)) is not None:
+            return found
+        if is_expression:
+            entry = value.step, tuple([arg if isinstance(arg, _CONSTANTS) else self.visit(arg) for arg in value.args])
+            found = self.steps.setdefault(entry, _result(len(self.steps)))
+        else:
+            found = _input(len(self.inputs))
+            self.inputs.append(value)
+        self._seen[key] = found
+        return found
 
 
 def identity(value: Any) -> Any:

@@ -257,6 +257,12 @@ def test_a_pass_for_hidden_states_alone_is_no_bypass():
     assert grpo_ops.compile(model, strict=True)(torch.ones(2, 3).long())["hidden"].shape == (2, 3, 32)
 
 
+def test_hidden_states_in_place_of_the_logits_are_a_bypass():
+    model = type("Headless", (PlainLM,), {"forward": lambda self, ids: self.embed(ids)})()
+    with pytest.warns(UserWarning, match="compile has no effect here"):
+        grpo_ops.compile(model, strict=True)(torch.ones(2, 3).long())
+
+
 def test_a_tail_across_rows_is_built_with_one_warning():
     model, inputs = PlainLM(tail=lambda logits: logits.roll(1, 1)), {"input_ids": torch.randint(101, (2, 7))}
     expected = score(model, inputs, deferred=False)

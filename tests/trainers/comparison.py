@@ -12,16 +12,14 @@ V, H = 307, 16
 IDS = (torch.arange(24).view(3, 8) * 13 % V).to(DEVICE)
 
 
-def compare(function, *, dtype=torch.float32, frozen=True, widened=False):
+def compare(function, *, frozen=True):
     """Returns the GEMMs of the compiled model's forward pass of `function` and of all that its backward adds."""
-    model = PlainLM(V, H).to(DEVICE, dtype)
+    model = PlainLM(V, H).to(DEVICE)
     model.lm_head.requires_grad_(not frozen).bias.requires_grad_(False)
     model.lm_head.weight.data.mul_(4)
 
     def outcome():
         logits = model(IDS)
-        if widened and not isinstance(logits, grpo_ops.DeferredLogits):  # the interpreter lacks a bf16 constant
-            logits = logits.float()
         values = function(logits, IDS.roll(-1, 1)).float().cpu()
         return values.detach(), gradients_of(model, values)
 
@@ -29,7 +27,6 @@ def compare(function, *, dtype=torch.float32, frozen=True, widened=False):
     grpo_ops.compile(model, strict=True)
     with cpu_work() as work:
         found = outcome()
-    tolerance = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps  # ordinary logits are rounded
-    assert max(map(relative_error, found, expected)) < tolerance
+    assert max(map(relative_error, found, expected)) < 1e-5
     trunk = 2 * 3 * IDS.numel() * H * H
     return round((work.multiplications - trunk) / (IDS.numel() * V * H), 2)

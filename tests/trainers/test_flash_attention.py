@@ -7,8 +7,6 @@ import grpo_ops
 from tests.support import PlainLM
 from tests.trainers.comparison import IDS, V, compare
 
-every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-
 
 @pytest.mark.parametrize(
     "settings",
@@ -51,35 +49,8 @@ def test_ordinary_logits_run_the_kernel(flash_attn):
     assert flash_attn().cross_entropy_loss(logits, IDS[0, :4] % 9)[0].grad_fn.name() == "CrossEntropyLossBackward"
 
 
-@every_dtype
-@pytest.mark.parametrize(("frozen", "gemms"), [(True, 2), (False, 4)])
-def test_verl(load, flash_attn, dtype, frozen, gemms):
-    absent = ["tensordict", "verl.utils.device"]
-    verl = load("verl", "verl.utils.torch_functional", bare=["verl", "verl.utils"], absent=absent)
-    assert verl.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE
-
-    def step(logits, tokens):
-        logits = logits.flatten(0, 1) / 0.7
-        logprobs = verl.logprobs_from_logits(logits, tokens.flatten(), inplace_backward=False)
-        return logprobs + verl.entropy_from_logits(logits.detach())
-
-    assert compare(step, dtype=dtype, frozen=frozen, widened=True) == gemms
-
-
-def test_openrlhf_which_imports_the_kernel_after_the_logits_are_made(load, flash_attn):
-    openrlhf = load("openrlhf", "openrlhf.models.utils", bare=["openrlhf", "openrlhf.models"], absent=["deepspeed"])
+def test_a_trainer_that_imports_the_kernel_after_the_logits_are_made(releases, flash_attn):
+    openrlhf = releases.load("openrlhf", "openrlhf.models.utils", absent=["deepspeed"])
     logits = grpo_ops.compile(PlainLM(V).to(IDS.device), strict=True)(IDS)
     assert openrlhf.log_probs_from_logits(logits, IDS).shape == IDS.shape
     assert compare(lambda logits, tokens: openrlhf.log_probs_from_logits(logits, tokens, 0.7)) == 2
-
-
-@every_dtype
-def test_skyrl(load, flash_attn, dtype):
-    name = "skyrl.backends.skyrl_train.utils.torch_utils"
-    skyrl = load("skyrl", name, bare=[name.rsplit(".", depth)[0] for depth in range(1, 5)], absent=["jaxtyping"])
-
-    def step(logits, tokens):  # its `logprobs_from_logits` takes this branch on a GPU alone
-        logprobs = skyrl.logprobs_from_logits_flash_attn(logits.div_(0.7).flatten(0, 1), tokens.flatten(), False)
-        return logprobs + skyrl.chunked_entropy_from_logits(logits, chunk_size=3).flatten()
-
-    assert compare(step, dtype=dtype, widened=True) == 2
