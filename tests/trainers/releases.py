@@ -14,6 +14,8 @@ import torch
 class _Blank(abc.ABCMeta):
     """Stands for a base class, a decorator, a type or a constant. Code that needs its result fails."""
 
+    register = property(lambda _: _blank("register"))  # not that of abstract classes
+
     def __getattr__(cls, name):
         if name.startswith("_"):
             raise AttributeError(name)
