@@ -1,11 +1,10 @@
 """GEMMs and peak memory of other trainers' own code, with and without `compile(model)`. Run `make test-trainers` first.
 
-python -m profiling.trainers
+python -m profiling.trainers  # without a GPU, with TRITON_INTERPRET=1
 """
 
 import argparse
 import copy
-import os
 from pathlib import Path
 
 import torch
@@ -61,8 +60,6 @@ def main(argv=None):
     parser.add_argument("--vocabulary", type=int, default=151936)
     parser.add_argument("--output", type=Path, default=RESULT)
     arguments, device, rows = parser.parse_args(argv), default_device(), []
-    if device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
     for name, load in STEPS.items():
         torch.manual_seed(0)
         with Releases(arguments.trainers) as releases:

@@ -53,7 +53,9 @@ def note_kept_rows(logits: Tensor) -> None:
 
 def entropy_had_gradient(head: HeadArgs) -> bool:
     """In the last backward pass. A forward pass cannot tell, and its Jacobian is wasted if the entropy gets one."""
-    return bool(_with_entropy) and _is_eager(head) and head.weight.untyped_storage() in _with_entropy
+    if not _with_entropy or saved_tensor_hooks() is not None:  # a checkpoint's second run must save what its first did
+        return False
+    return _is_eager(head) and head.weight.untyped_storage() in _with_entropy
 
 
 def note_entropy_gradient(head: HeadArgs, by_entropy: Tensor | None) -> None:

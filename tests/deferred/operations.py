@@ -149,8 +149,10 @@ OPERATIONS = {
     "token loop": lambda x, y, n: torch.stack(
         [row.log_softmax(-1).gather(-1, token) for row, token in zip(x, ids(x, n, 1), strict=True)]
     ),
-    "late target": lambda x, y, n: [without_grad, lambda use: use][n % 2](torch.logsumexp)(x, -1)
-    + x.log_softmax(-1).gather(-1, ids(x, n // 2, 1))[..., 0],
+    "late target": lambda x, y, n: (
+        [without_grad, lambda use: use][n % 2](torch.logsumexp)(x, -1)
+        + x.log_softmax(-1).gather(-1, ids(x, n // 2, 1))[..., 0]
+    ),
     "loss": lambda x, y, n: grpo_ops.grpo_loss(x, ids(x, n), noise(x.shape[:1], n, x) - 1).loss,
     "support": lambda x, y, n: grpo_ops.selective_log_softmax(x, ids(x, n), support=ids(x, n + 1, 2)),
     "build": lambda x, y, n: x.roll(1, 0),

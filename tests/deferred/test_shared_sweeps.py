@@ -78,6 +78,15 @@ def test_a_frozen_head_goes_back_to_its_jacobian_when_the_entropy_stops_training
     assert [gemms(use, case, recompute=True) for use in uses] == [4, 3, 3, 2]
 
 
+def test_a_checkpoint_runs_twice_alike_although_an_entropy_got_its_gradient_in_between():
+    def use(z, ids):
+        return checkpoint(logprobs, z, ids, use_reentrant=False) + sum(
+            selective_log_softmax(z, ids, return_entropy=True)
+        )
+
+    gemms(use, new_case(frozen=True))
+
+
 @either_head
 def test_only_the_rows_that_a_mask_skipped_are_swept_again(frozen):
     case = new_case(frozen)
