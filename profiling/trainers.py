@@ -6,6 +6,7 @@ python -m profiling.trainers  # without a GPU, with TRITON_INTERPRET=1
 import argparse
 import copy
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -48,7 +49,8 @@ def gemms(step, frozen, entropy_coef, device):
 
 def memory(step, frozen, arguments, device):
     ids = torch.randint(arguments.vocabulary, (8, arguments.tokens // 8), device=device)
-    with torch.compiler.set_stance("force_eager"):
+    # Kernels allocate nothing, and would take the interpreter minutes.
+    with torch.compiler.set_stance("force_eager"), mock.patch("triton.runtime.interpreter.InterpretedFunction.run"):
         models = pair(arguments.vocabulary, frozen, device)
         return [f"{peak_allocated(lambda m=model: train(step, m, ids), device) / MIB:.0f}" for model in models]
 

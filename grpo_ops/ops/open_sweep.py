@@ -11,6 +11,7 @@ from grpo_ops.kernels.head import Head
 from grpo_ops.kernels.statistics import Scores, Upstream
 from grpo_ops.ops.groups import HeadArgs
 from grpo_ops.ops.public import Statistics
+from grpo_ops.ops.schema import teach_flop_counters
 from grpo_ops.ops.storing import Storing
 from grpo_ops.ops.sweep import derivatives, kept_rows_of
 
@@ -23,6 +24,7 @@ def open_sweep(head: HeadArgs, row_scale: Tensor | None, tokens: Tensor, with_ja
 
     The log-probs are zeros, which stand for those at whatever `tokens`, `[n]`, holds by the backward pass.
     """
+    teach_flop_counters()
     storing = Storing.best_for(head, with_jacobian=with_jacobian)
     return Statistics(*_OpenSweep.apply(head.hidden, head.weight, head.bias, head, row_scale, tokens, storing))
 
@@ -53,6 +55,7 @@ class _OpenSweep(torch.autograd.Function):
         hidden, weight, bias, row_scale, scores, stored, with_jacobian = restore(ctx)
         if by_targets is by_entropy is by_logsumexp is None:
             return (None,) * 7
+        teach_flop_counters()
         head = HeadArgs(hidden, weight, bias, **ctx.settings)
         names = zip(_TENSORS, ctx.needs_input_grad, strict=False)
         trained = {name: head.tensors[name].dtype for name, needed in names if needed}

@@ -192,7 +192,7 @@ class Op(Generic[P, R]):
             def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
                 named = dict(zip(saved, restore(ctx), strict=True))
                 named.update({f"by_{name}": gradient for name, gradient in zip(results, gradients, strict=True)})
-                _teach_flop_counters()
+                teach_flop_counters()
                 found, needs = derivative.call(named), zip(self.signature.names, ctx.needs_input_grad, strict=False)
                 return tuple(found.get(name) if need else None for name, need in needs)
 
@@ -224,7 +224,7 @@ def composite_op(function: Callable[P, R]) -> Op[P, R]:
     op = Op(function)
 
     def run(*flat: Any) -> Any:
-        _teach_flop_counters()
+        teach_flop_counters()
         return _plain(op.signature(*flat))
 
     _library.define(op.name + op.schema())
@@ -237,7 +237,7 @@ def _plain(results: Any) -> Any:
     return results if isinstance(results, Tensor) else tuple(results)
 
 
-def _teach_flop_counters() -> None:
+def teach_flop_counters() -> None:
     # `register_flop_formula` cannot serve: its module imports Triton, and a counter copies the registry when made.
     for registry in active_flop_registries():
         registry.update(_flop_formulas | registry)

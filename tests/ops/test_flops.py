@@ -61,6 +61,14 @@ def test_a_counter_around_the_backward_pass_alone():
     assert counted(logprobs.sum().backward) == 2 * workload.product_flops
 
 
+def test_a_sweep_without_tokens():
+    workload = Workload(16, 8, 50, head="trainable")
+    inputs, results = workload.make_inputs(CPU), []
+    logits = grpo_ops.defer_logits(inputs.hidden, inputs.weight)
+    assert counted(lambda: results.append(logits.logsumexp(-1).sum())) == workload.product_flops
+    assert counted(results[0].backward) == 2 * workload.product_flops
+
+
 def test_inference_mode():
     workload = Workload(16, 8, 50, head="no-grad")
     with torch.inference_mode():
