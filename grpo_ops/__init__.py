@@ -3,6 +3,7 @@
 from grpo_ops.api.grpo import LossOutput, grpo_loss, loss_from_logprobs
 from grpo_ops.api.logprobs import selective_log_softmax
 from grpo_ops.api.profiler import profile
+from grpo_ops.api.row_losses import divergence, map_rows
 from grpo_ops.deferred.defer import defer_logits
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.kernels.options import KernelOptions
@@ -20,10 +21,12 @@ __all__ = [
     "compile",
     "completion_forward",
     "defer_logits",
+    "divergence",
     "explain",
     "generation_mode",
     "grpo_loss",
     "loss_from_logprobs",
+    "map_rows",
     "profile",
     "selective_log_softmax",
     "uncompile",

@@ -97,6 +97,23 @@ def is_fake(tensor: Any) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+@_serves("functions of whole rows under torch.compile", otherwise=False)
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it has no data, even inside a tracer's wrappers."""
+    return tensor.is_meta or (type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor))
+
+
+@_serves("functions of whole rows")
+def above_autograd() -> contextlib.AbstractContextManager[None]:
+    """An op's kernel runs below it, where nothing is recorded."""
+    if torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
 def is_plain(tensor: Any) -> bool:
     """Whether it is of no subclass that defines its own operations. A fake tensor stands for a plain one."""
     return type(tensor) in (Tensor, torch.nn.Parameter) or is_fake(tensor)
@@ -196,6 +213,32 @@ def noting_writes(written: list[Any]) -> contextlib.AbstractContextManager[Any]:
     return Noting()
 
 
+@_serves("functions that have no rule")
+def noting_operators(calls: list[Any], is_known: Callable[[Any], bool]) -> contextlib.AbstractContextManager[Any]:
+    """Adds each operator that gives tensors, with its arguments and results. Decomposes those that are not known."""
+    decompositions = _core_decompositions()
+
+    class Operators(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if function.namespace == "aten" and not is_known(function):
+                with self:  # in inference mode, even a composite operator arrives whole
+                    result = decompositions.get(function, function.decompose)(*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            result = function(*args, **kwargs)
+            if isinstance(result, (Tensor, tuple, list)) and not isinstance(result, torch.Size):
+                calls.append((function, args, kwargs, result))
+            return result
+
+    return Operators()
+
+
+@functools.cache
+def _core_decompositions() -> dict[Any, Any]:
+    return dict(torch._decomp._core_aten_decompositions_post_autograd())
+
+
 @_serves("deferred logits in checkpoints", otherwise=False)
 def is_checkpoint_hook(pack: Any) -> bool:
     return getattr(pack, "__qualname__", "").startswith(torch.utils.checkpoint._checkpoint_hook.__name__)
@@ -227,8 +270,8 @@ def wrap_current_backend(wrap: Callable[[Any, bool], Any], *, unless: type) -> N
 
 @functools.cache
 @_serves("deferred logits as arguments of a function with fullgraph=True", otherwise=None)
-def leave_uncompiled(is_untraceable: Callable[[list[Any]], bool]) -> None:
-    """A call of a `fullgraph=True` function then runs eagerly if its arguments are untraceable. Others are compiled."""
+def leave_uncompiled(is_untraceable: Callable[[list[Any], bool], bool]) -> None:
+    """A call then runs eagerly if that says so of its arguments and `fullgraph`. Others are compiled as before."""
     from torch._dynamo import convert_frame, eval_frame
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
@@ -237,7 +280,7 @@ def leave_uncompiled(is_untraceable: Callable[[list[Any]], bool]) -> None:
 
     @functools.wraps(convert)
     def unless_untraceable(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self._one_graph and not self._export and is_untraceable(list(frame.f_locals.values()))):
+        if self._export or not is_untraceable(list(frame.f_locals.values()), self._one_graph):
             return convert(self, frame, *args, **kwargs)
         if count(-1) >= 0:  # torch raises if it counts no frame
             count(1)

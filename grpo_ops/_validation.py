@@ -40,14 +40,31 @@ def require_number(name: str, value: Any, *, positive: bool) -> None:
 
 def require_aligned(logits_shape: Sequence[int], tokens: Tensor) -> None:
     leading = tuple(logits_shape[:-1])
-    if len(logits_shape) == 0 or logits_shape[-1] == 0:
-        raise ValueError(f"logits has shape {tuple(logits_shape)}; expected [..., vocabulary] with at least one token")
+    require_vocabulary("logits", logits_shape, logits_shape)
     if tuple(tokens.shape) == leading:
         return
     reason = f"the leading shape of logits {tuple(logits_shape)}"
     if tokens.ndim == len(leading) and tokens.shape[-1] != leading[-1]:
         reason += ". Logits are not shifted here: pass logits[:, :-1] with tokens[:, 1:]"
     require_shape("tokens", tokens, leading, reason)
+
+
+def require_vocabulary(name: str, shape: Sequence[int], logits_shape: Sequence[int]) -> None:
+    """That other logits have the same rows and vocabulary."""
+    if len(logits_shape) == 0 or logits_shape[-1] == 0:
+        raise ValueError(f"logits has shape {tuple(logits_shape)}; expected [..., vocabulary] with at least one token")
+    if len(shape) != len(logits_shape) or tuple(shape[:-1]) != tuple(logits_shape[:-1]):
+        raise ValueError(f"{name} has shape {tuple(shape)}; expected that of logits, {tuple(logits_shape)}")
+    if shape[-1] != logits_shape[-1]:
+        raise ValueError(
+            f"{name} has a vocabulary of {shape[-1]}; expected that of logits, {logits_shape[-1]}. "
+            "If one is only padded, slice it: [..., :size]."
+        )
+
+
+def require_reduction(reduction: Any) -> None:
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"reduction is {reduction!r}; expected 'none', 'sum' or 'mean'")
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:

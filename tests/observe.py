@@ -25,7 +25,7 @@ def ops_called():
 
 @contextlib.contextmanager
 def cpu_work():
-    """After the block: `products` and their `multiplications`, sizes of `allocations`, and the `peak` of their sum."""
+    """After the block: `products` and their `multiplications`, sizes of `allocations`, their `peak`, and `held`."""
     work = SimpleNamespace(multiplications=0, products=0, allocations=[], peak=0)
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True) as trace:
         yield work
@@ -37,5 +37,5 @@ def cpu_work():
             work.multiplications += math.prod(left) * right[1]
         elif event.name() == "[memory]":
             held += event.nbytes()
-            work.peak = max(work.peak, held)
+            work.peak, work.held = max(work.peak, held), held
             work.allocations += [event.nbytes()] if event.nbytes() > 0 else []

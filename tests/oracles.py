@@ -27,6 +27,20 @@ def dense_scores(logits, tokens, *, mask=None, temperature=1.0, support=None):
     return everything.gather(-1, tokens)[..., 0].masked_fill(~live, 0), entropy.masked_fill(~live, 0)
 
 
+def dense_divergence(student, teacher, kind, mix=0.5, temperature=1.0):
+    """In the logits' dtype. An id that the first distribution of a KL bans adds nothing to it."""
+
+    def kl(first, second):
+        banned = first == -math.inf
+        return (first.exp() * (first.masked_fill(banned, 0) - second.masked_fill(banned, 0))).sum(-1)
+
+    student, teacher = ((each / temperature).log_softmax(-1) for each in (student, teacher))
+    if kind != "jsd":
+        return kl(student, teacher) if kind == "reverse_kl" else kl(teacher, student)
+    mixture = torch.logaddexp(student.clamp(min=-1e30) + math.log(1 - mix), teacher.clamp(min=-1e30) + math.log(mix))
+    return mix * kl(teacher, mixture) + (1 - mix) * kl(student, mixture)
+
+
 def relative_error(actual, expected):
     """The norm of the difference over the norm of `expected`; NaN if either holds one. Dicts count as one tensor."""
     if isinstance(expected, dict):

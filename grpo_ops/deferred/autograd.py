@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._modes import restore, save
+from grpo_ops._modes import restore, save, without_autocast
 from grpo_ops._torch_internals import run_when_ready
 from grpo_ops.distributed.wrappers import is_distributed
-from grpo_ops.passes.chunked import vector_jacobian_product
 from grpo_ops.passes.graph import Expression, Structure, flatten
 from grpo_ops.passes.rewrite import program_for
 
@@ -63,8 +62,14 @@ class _Link(torch.autograd.Function):
             # `Function.apply` and `backward(gradient)` bypass the recorder, and send the full gradient here.
             structure, *inputs = restore(ctx)
             wanted = [number for number in range(len(inputs)) if ctx.needs_input_grad[3 + number]]
-            upstream = [gradient.to(inputs[wanted[0]].device)]
-            found = vector_jacobian_product(program_for(structure).run, inputs, wanted, upstream)
+            inputs = [value.detach() if isinstance(value, Tensor) else value for value in inputs]
+            leaves = [inputs[number].requires_grad_() for number in wanted]
+            with without_autocast(leaves[0].device):
+                with torch.enable_grad():
+                    logits = program_for(structure).run(inputs)
+                if logits.requires_grad:
+                    gradients = torch.autograd.grad(logits, leaves, gradient.to(logits.device), allow_unused=True)
+                    found = dict(zip(wanted, gradients, strict=True))
         return None, None, None, *(found.get(number) for number in range(len(ctx.needs_input_grad) - 3))
 
 

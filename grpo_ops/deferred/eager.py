@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from grpo_ops._modes import ordinary_tensors, without_autocast
 from grpo_ops._nested import map_nested
 from grpo_ops._settings import decode
-from grpo_ops._torch_internals import is_plain
+from grpo_ops._torch_internals import is_plain, without_data
 from grpo_ops.deferred import loops
 from grpo_ops.deferred.autograd import anchor
 from grpo_ops.deferred.shapes import call_on_meta
@@ -39,7 +40,7 @@ class EagerRecorder(Recorder):
         self._home = roots[0].hidden.device
 
     def example(self, function: Callable[..., Any], *args: Any) -> Any:
-        def without_data(value: Any) -> Any:
+        def on_meta(value: Any) -> Any:
             if not isinstance(value, Tensor) or (is_plain(value) and value.device.type == "meta"):
                 return value
             if function in _INDEXING and (value.ndim == 0 or value.dtype in (torch.bool, torch.uint8)):
@@ -50,7 +51,7 @@ class EagerRecorder(Recorder):
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
         try:
-            return call_on_meta(function, map_nested(args, without_data))
+            return call_on_meta(function, map_nested(args, on_meta))
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise Unsupported(f"its result has no known shape ({str(error).splitlines()[0]})") from error
 
@@ -59,9 +60,9 @@ class EagerRecorder(Recorder):
             return map_nested(value, lambda leaf: leaf.to(self._home, copy=keep) if isinstance(leaf, Tensor) else leaf)
 
     def consume(self, function: Callable[..., Any], *args: Any, **result: Any) -> Any:
-        root = self.roots[0]
+        root, logits = self.roots[0], next(arg for arg in args if isinstance(arg, Logits))
         served, found = root.memo.served, super().consume(function, *args, **result)
-        if root.memo.served == served and math.prod(args[0].shape[:-1]) == 1:
+        if root.memo.served == served and math.prod(logits.shape[:-1]) == 1:
             loops.note_single_row_sweep(root)
         return found
 
@@ -80,6 +81,8 @@ class EagerRecorder(Recorder):
         structure, inputs = flatten(consumer)
         program = program_for(structure)
         if len(self.roots) > 1 or not program.shares:
+            for root in self.roots if torch.is_grad_enabled() else ():
+                root.memo.forget_early_sweeps()
             return program, program.run(inputs)
         sweep_ahead = functools.partial(self._sweep_ahead, consumer)
         return program, program.run(inputs, functools.partial(self.roots[0].memo.call, sweep_ahead))
@@ -90,6 +93,11 @@ class EagerRecorder(Recorder):
 
     def materialise(self, logits: Logits) -> Tensor:
         """The values of `logits`, from only those rows that it selects."""
+        if (element := _as_element(logits)) is not None:
+            with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad):
+                self.grad_enabled, (row, column) = logits.requires_grad, element
+                tokens = torch.full(row.shape[:-1], column, device=self._home)
+                return self.consume(steps.pick, row, tokens, None, dtype=row.dtype)
         with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad), self._reading():
             structure, inputs = flatten(logits.expression())
             return program_for(structure).run([anchor(value, self.handles) for value in inputs]).to(logits.device)
@@ -108,6 +116,9 @@ class EagerRecorder(Recorder):
         factors = factors.view(*whole.shape[:-1], 1).to(self.device)
         operands = self.cast(whole, factors.dtype), factors
         self.assign(whole, self.rowwise(function, *operands, roles=(Role.LOGITS, Role.ROW_FACTOR)), (view, result))
+
+    def without_data(self) -> contextlib.AbstractContextManager[Any]:
+        return without_data()
 
     def move_to(self, device: torch.device) -> torch.device:
         return torch.empty(0, device=device).device
@@ -130,3 +141,13 @@ class EagerRecorder(Recorder):
             for root in self.roots:
                 stack.enter_context(root.read())
             yield
+
+
+def _as_element(logits: Logits) -> tuple[Logits, int] | None:
+    """`row[token]` as its row and column. As a consumer, it can share a sweep with the rest of a loop."""
+    if [step.function for step, _ in logits.views[-2:]] != [steps.slice_columns, steps.only_column]:
+        return None
+    row = replace(logits, views=logits.views[:-2], last_rows=None)
+    if logits.like.numel() != 1 or not (width := row.expression().step.width):
+        return None
+    return replace(row, like=logits.like.new_empty((*logits.shape, width))), logits.views[-2][1][0].start % width

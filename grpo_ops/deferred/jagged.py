@@ -12,7 +12,7 @@ from grpo_ops.deferred import calls
 from grpo_ops.deferred.state import own_node
 
 # Under a dispatch mode, C++ asks these through Python.
-_QUESTIONS = """requires_grad layout device dim size stride numel storage_offset is_contiguous
+_QUESTIONS = """requires_grad grad_fn is_leaf layout device dim size stride numel storage_offset is_contiguous
     is_non_overlapping_and_dense sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous""".split()
 _REFUSAL = "Nested deferred logits have no gradient of their own: call retain_grad() on them before unbind()"
 
@@ -52,7 +52,7 @@ class JaggedLogits:
 
     def _built(self: Any) -> Tensor:
         if self._real is None:
-            with torch.set_grad_enabled(self.requires_grad):
+            with torch.inference_mode(self.is_inference()), torch.set_grad_enabled(self.requires_grad):
                 self._real = self._build()
         return self._real
 

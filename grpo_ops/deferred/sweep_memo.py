@@ -21,7 +21,8 @@ from grpo_ops.ops.public import Statistics, linear_statistics
 from grpo_ops.passes.consumers import LOGPROBS
 
 _THIN_ROWS = 16  # a sweep of fewer takes as long as reading the head does
-_THIN_SWEEPS = 2  # any more are taken for a loop
+_THIN_SWEEPS = 2  # any more may be a loop
+_ROWS_PER_THIN_SWEEP = 128  # about as many take as long in one sweep
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class SweepMemo:
         self._lock = threading.RLock()
         self._lifetimes: list[Lifetime] = []  # of the sweeps that were made for a gradient
         self._thin_sweeps = self.served = 0
+        self._has_early_sweep = False
 
     @functools.cached_property
     def _numbers(self) -> Tensor:
@@ -66,6 +68,12 @@ class SweepMemo:
     def clear(self) -> None:
         with self._lock:
             self._tables, self._unlisted = {}, []
+
+    def forget_early_sweeps(self) -> None:
+        """The consumer that needs a gradient has come, and cannot use the rows that were kept for it."""
+        if self._has_early_sweep:
+            self._has_early_sweep = False
+            self.clear()
 
     def call(
         self, sweep_ahead: Callable[[], None], node: fx.Node, args: tuple[Any, ...], resolve: Callable[[Any], Any]
@@ -111,8 +119,9 @@ class SweepMemo:
             sweep_ahead()
             missing = (located := table.locate(request)).missing()
         if missing is None:
-            self.served += 1
-            return located.statistics(call.wanted, None if tokens is None else call.target_logits(tokens))
+            found = located.statistics(call.wanted, None if tokens is None else call.target_logits(tokens))
+            self.served += found is not None
+            return found
         if tokens is not None:
             return None
         if missing is not request:
@@ -123,9 +132,14 @@ class SweepMemo:
         return {field: results.statistics[field] for field in call.wanted}
 
     def _is_in_loop(self, request: Request) -> bool:
-        """Not if each turn has its own backward pass, which would free a sweep that the others share."""
+        """Once it has cost about what one sweep of all rows does.
+
+        Not if each turn has its own backward pass, which would free a sweep that the others share.
+        """
         self._thin_sweeps += len(request.rows) < _THIN_ROWS
-        is_loop = len(request.rows) < _THIN_ROWS and self._thin_sweeps > _THIN_SWEEPS
+        is_loop = len(request.rows) < _THIN_ROWS and self._thin_sweeps > max(
+            _THIN_SWEEPS, self._numbers.numel() // _ROWS_PER_THIN_SWEEP
+        )
         return is_loop and not any(lifetime.is_over for lifetime in self._lifetimes[:_THIN_SWEEPS])
 
     def _sweep(self, call: _SharedCall, request: Request) -> SweepResults:
@@ -136,7 +150,7 @@ class SweepMemo:
             with torch.enable_grad():
                 trained = replace(head, hidden=self._hidden, weight=weight, bias=bias)
                 if is_early := pending.room_for_rows(trained) > 0:
-                    head = trained
+                    head, self._has_early_sweep = trained, True
         with torch.set_grad_enabled(request.tracked or is_early):
             if request is call.request and not is_early:
                 hidden = _as_rows(head.hidden)

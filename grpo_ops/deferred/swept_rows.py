@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from grpo_ops._modes import ordinary_tensors
 from grpo_ops.kernels.statistics import late_logprobs
 from grpo_ops.ops.open_sweep import UNCLAIMED
 from grpo_ops.ops.public import Statistics
@@ -63,7 +64,8 @@ class SweptRows:
             self._places[:, 1].index_copy_(0, rows, places)
             if row_scale is not None:
                 if self._row_scales is None:
-                    self._row_scales = row_scale.new_empty(len(self._places))
+                    with ordinary_tensors():
+                        self._row_scales = row_scale.new_empty(len(self._places))
                 self._row_scales[rows] = row_scale[self._places[rows, 1]]  # a row may come twice, with two scales
             self._sweeps.append(results)
 

@@ -1,7 +1,7 @@
 """`DeferredLogits`: records what the rules cover, and gives every other operation the real logits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from grpo_ops.deferred.staleness import Root
 from grpo_ops.deferred.state import DeferredBase, deferred_in, is_materialised, needs_dense, real_tensor, recorder_for
 from grpo_ops.passes.graph import Role
 from grpo_ops.passes.recorder import Logits, Unsupported
-from grpo_ops.passes.rules import apply_rule, follows_autocast, writes_in_place
+from grpo_ops.passes.rules import follows_autocast, record_call, writes_in_place
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.view.default)
 
@@ -100,7 +100,7 @@ class DeferredLogits(DeferredBase):
 def from_root(
     root: Root, function: Callable[..., Any], roles: Sequence[Role], args: Sequence[Any], like: Tensor
 ) -> Any:
-    internals.leave_uncompiled(_holds_deferred)  # Dynamo cannot trace them, and only the ops keep them small
+    internals.leave_uncompiled(_is_untraceable)
     logits = EagerRecorder((root,), [], root.hidden.device).root(function, roles, args, like)
     logits.storage.state = state.ViewGroup((root,))
     with packing_once([root.packed]):
@@ -112,8 +112,19 @@ def _build_nested(function: Any, args: tuple[Any, ...]) -> Tensor:
     return function(*args)
 
 
-def _holds_deferred(arguments: list[Any]) -> bool:
-    return bool(deferred_in(arguments))
+def _is_untraceable(arguments: list[Any], is_fullgraph: bool) -> bool:
+    """Dynamo breaks its graph at deferred logits, and takes nested ones for torch's own."""
+    kinds, seen = (jagged.JaggedLogits, *([DeferredBase] if is_fullgraph else [])), set()
+    while arguments:
+        if isinstance(value := arguments.pop(), kinds):
+            return True
+        if id(value) not in seen:
+            seen.add(id(value))
+            value = getattr(value, "__dict__", ()) if is_dataclass(type(value)) else value
+            arguments += (
+                value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ()
+            )
+    return False
 
 
 def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[DeferredBase]) -> Any:
@@ -124,7 +135,7 @@ def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensor
     before = {logits.storage: logits.storage.expression for logits in known}
     args, kwargs = map_nested((args, kwargs), lambda arg: arg._logits if isinstance(arg, DeferredLogits) else arg)
     in_float32 = follows_autocast(function) and autocast_widens(function, args, kwargs, recorder.device)
-    result = apply_rule(recorder, function, args, kwargs, in_float32=in_float32)
+    result = record_call(recorder, function, args, kwargs, in_float32=in_float32)
     derived = [leaf for leaf in nested_leaves(result) if isinstance(leaf, (Logits, Tensor)) and leaf.requires_grad]
     for tensor in tensors:
         if any(isinstance(leaf, Tensor) or leaf.storage is not tensor._logits.storage for leaf in derived):

@@ -196,10 +196,10 @@ def differentiate(
     keep = Keep.PROBABILITIES if upstream.by_entropy is None else Keep.LOGITS
     parts: list[tuple[Tensor, slice | Tensor | None]] = [(index[part], None) for part in plan.chunks(len(index), keep)]
     if kept is not None:
-        active = _active_rows(upstream[kept.rows])
+        active = upstream[kept.rows].nonzero().nonzero()[:, 0]
         picked = kept.rows[active]
         for part in plan.chunks(len(picked), Keep.LOGITS):
-            parts.append((picked[part], part if isinstance(active, slice) else active[part]))
+            parts.append((picked[part], part if len(active) == len(kept.rows) else active[part]))
     chunks = []
     for picked, places in parts:
         own = scores[picked]

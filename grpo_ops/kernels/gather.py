@@ -5,12 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from grpo_ops.kernels.gemms import add_rows_, multiply_into
-from grpo_ops.kernels.gradients import Gradients, add_selected_columns, add_tile
-from grpo_ops.kernels.phases import head_phase
+from grpo_ops.kernels.gemms import add_rows_
+from grpo_ops.kernels.gradients import Gradients, add_selected_columns
 from grpo_ops.kernels.plan import Plan
-from grpo_ops.kernels.route import Block
-from grpo_ops.kernels.statistics import ProductGradient
+from grpo_ops.kernels.whole_rows import differentiate_whole_rows, multiply_whole_rows
 from grpo_ops.kernels.workspace import even_slices
 
 _FEW = 32  # so few columns are never worth the wait for counting them
@@ -53,13 +51,8 @@ def gather_products(plan: Plan, ids: Tensor) -> Tensor:
     head, hidden, wanted = plan.head, plan.hidden, ids >= 0
     products = hidden.new_zeros(ids.shape, dtype=head.accumulator)
     for index in (chunks := _gemm_chunks(plan, wanted)):
-        operands, whole = head.split(plan.rows(index).hidden), _whole_rows(plan, len(index))
-        for tile in plan.tiles():
-            with head_phase("score", len(index), tile):
-                for number, (operand, weight) in enumerate(zip(operands, tile.weights, strict=True)):
-                    multiply_into(whole[:, tile.start : tile.start + tile.width], operand, weight.T, add=number > 0)
+        whole = multiply_whole_rows(plan, index, _whole_rows(plan, len(index)))
         columns, absent = _own_columns(plan, ids.index_select(0, index))
-        whole = whole if head.bias is None else whole.add_(head.bias)
         products.index_copy_(0, index, whole.gather(1, columns).masked_fill_(absent, 0))
     for rows, slots in () if chunks else _positions(wanted, hidden):
         columns = head.local_columns(ids[rows, slots])
@@ -85,20 +78,9 @@ def gather_gradients(plan: Plan, ids: Tensor, upstream: Tensor, out: Gradients) 
 
 def _add_by_gemm(plan: Plan, index: Tensor, ids: Tensor, upstream: Tensor, out: Gradients) -> None:
     columns, absent = _own_columns(plan, ids)
-    upstream, rows, whole = upstream.masked_fill_(absent, 0), plan.rows(index), _whole_rows(plan, len(index)).zero_()
-    size = upstream.new_ones(len(index))
-    if plan.operand_dtype == torch.float16:  # each row's size stays in fp32, or a small one would underflow
-        size = upstream.abs().amax(1).clamp_(min=torch.finfo(size.dtype).tiny)
-        upstream.div_(size[:, None])
+    upstream, whole = upstream.masked_fill_(absent, 0), _whole_rows(plan, len(index)).zero_()
     if whole.is_cpu:
         whole.scatter_add_(1, columns, upstream)
     else:  # scatter_add_ uses atomics here
         whole.index_put_((torch.arange(len(index), device=index.device)[:, None], columns), upstream, accumulate=True)
-    gradient = ProductGradient(target=size, factor=size, shift=size)
-    d_hidden = None if out.hidden is None else torch.zeros_like(rows.hidden, dtype=out.hidden.dtype)
-    for head in plan.tiles():
-        tile = whole[:, head.start : head.start + head.width].to(plan.operand_dtype)
-        block, tile_out = Block(rows, head, plan.workspace), Gradients(d_hidden, out.columns_of(head))
-        add_tile(plan, block, tile, gradient.shift, gradient, tile_out, add=True)
-    if out.hidden is not None and d_hidden is not None:
-        out.hidden.index_copy_(0, index, d_hidden)
+    differentiate_whole_rows(plan, index, whole, None, out, add=True)

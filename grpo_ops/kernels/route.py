@@ -62,6 +62,14 @@ class Block:
         aligned = width - width % self.workspace.alignment
         return [slice(aligned), slice(aligned, width)] if 0 < aligned < width else [slice(width)]
 
+    def multiply_into(self, products: Tensor) -> Tensor:
+        """Without the bias."""
+        operands = self.head.split(self.rows.hidden)
+        for number, (hidden, weight) in enumerate(zip(operands, self.head.weights, strict=True)):
+            for columns in self.aligned_runs():
+                multiply_into(products[:, columns], hidden, weight[columns].T, add=number > 0)
+        return products
+
     def multiply_by_weights(self, out: Tensor, tile: Tensor, *, add: bool) -> Tensor:
         """`out = tile @ weights`, or `out += tile @ weights`."""
         for part, weight in zip(self.head.split(out), self.head.weights, strict=True):
@@ -98,11 +106,7 @@ class Route(ABC):
 
     def sweep(self, block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, entropy: bool) -> Sums:
         """Computes a tile's logits and reduces them. `floor` is `[n]`; `out` has the block's shape and stride."""
-        products, operands = block.scratch("products"), block.head.split(block.rows.hidden)
-        for number, (hidden, weight) in enumerate(zip(operands, block.head.weights, strict=True)):
-            for columns in block.aligned_runs():
-                multiply_into(products[:, columns], hidden, weight[columns].T, add=number > 0)
-        return self.reduce(block, products, floor, keep, out, entropy)
+        return self.reduce(block, block.multiply_into(block.scratch("products")), floor, keep, out, entropy)
 
     @abstractmethod
     def reduce(

@@ -16,7 +16,8 @@ from grpo_ops.model.interception import ForwardPass, intercepting
 from grpo_ops.model.overrides import STATE
 from grpo_ops.model.tied import head_or_tied
 from grpo_ops.ops import public
-from grpo_ops.passes.chunked import RowFunction
+from grpo_ops.ops.mapping.definition import RowMap
+from grpo_ops.passes.chunked import StraightLine
 from grpo_ops.passes.graph import Expression, Kind, Role, Step, flatten, to_graph
 from grpo_ops.passes.recorder import Logits
 from grpo_ops.passes.rewrite import Program, rewrite
@@ -135,7 +136,7 @@ def format_graph(graph: fx.Graph) -> str:
     for node in graph.nodes:
         if node.op == "call_function":
             lines.append(f"{node.name} = {describe_target(node)}({', '.join(map(describe_argument, node.args))})")
-            bodies = [arg.body.graph for arg in node.args if isinstance(arg, RowFunction)]
+            bodies = [arg.body.graph for arg in node.args if isinstance(getattr(arg, "body", None), StraightLine)]
             lines += [textwrap.indent(format_graph(body), "    | ") for body in bodies]
     return "\n".join(lines)
 
@@ -147,7 +148,7 @@ def describe_target(node: fx.Node) -> str:
 
 
 def describe_argument(value: Any) -> str:
-    if isinstance(value, RowFunction):
+    if isinstance(value, RowMap):
         return "<below>"
     if isinstance(value, slice):
         bounds = value.start, value.stop, *([] if value.step is None else [value.step])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grpo_ops._torch_internals import graph_is_kept
+from grpo_ops._modes import scale_gradient
 from grpo_ops.kernels.driver import score_and_differentiate
 from grpo_ops.kernels.gradients import Gradients
 from grpo_ops.kernels.route import Keep
@@ -120,14 +120,8 @@ def _derivatives(
     gradients = HeadGradients(d_hidden, d_weight, d_bias, d_adapter)._asdict()
     if by_loss is None:
         return {}
-    return {name: _scale(gradient, by_loss, trained[name]) for name, gradient in gradients.items() if name in trained}
-
-
-def _scale(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The multiplication comes before the cast, or a gradient scaler could not save small gradients."""
-    eager = type(gradient) is Tensor  # a tracer's tensors are subclasses
-    if eager and gradient.is_cuda and dtype.itemsize < gradient.dtype.itemsize:
-        # One pass over [V, H]. On a CPU this form makes an fp32 temporary.
-        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
-    # A second [V, H] is avoided wherever nothing will read the first again.
-    return (gradient.mul_(factor) if eager and not graph_is_kept() else gradient * factor).to(dtype)
+    return {
+        name: scale_gradient(gradient, by_loss, trained[name])
+        for name, gradient in gradients.items()
+        if name in trained
+    }

@@ -74,7 +74,7 @@ class _OpenSweep(torch.autograd.Function):
                     found = derivatives(head, None, row_scale, scores, stored, trained, untargeted)
                     slope = by_targets * head.scale * (1 if row_scale is None else row_scale)
                     slope = slope if head.softcap is None else slope * plain.cap_slope(late.target_logits)
-                    found["hidden"].addcmul_(plain.weight_rows(tokens), slope[:, None])
+                    found["hidden"].addcmul_(plain.weight_rows(tokens), slope.masked_fill(by_targets == 0, 0)[:, None])
                 else:
                     upstream = Upstream(by_targets, by_entropy, by_logsumexp)
                     found = derivatives(head, tokens, row_scale, late.stack(), stored, trained, upstream)

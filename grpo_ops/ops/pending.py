@@ -41,6 +41,10 @@ def room_for_rows(head: HeadArgs) -> int:
     """Bytes of logits that a sweep may keep. A quarter of the workspace is left for its tiles."""
     if not (head.trained and _is_eager(head)) or head.options.recompute or saved_tensor_hooks() is not None:
         return 0
+    return free_room(head)
+
+
+def free_room(head: HeadArgs) -> int:
     with _lock:
         held = sum(storage.nbytes() for storage in _kept if storage.device == head.hidden.device)
     return max(0, workspace_bytes(head.options, head.hidden) * 3 // 4 - held)

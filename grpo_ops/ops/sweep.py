@@ -164,7 +164,8 @@ def derivatives(
         pending.note_entropy_gradient(head, upstream.by_entropy)
     if not (isinstance(saved, Tensor) and is_frozen):
         return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept)._asdict()
-    d_hidden = saved * upstream.by_logprobs[:, None]
+    factor = upstream.by_logprobs[:, None]
+    d_hidden = (saved * factor).masked_fill(factor == 0, 0)  # a row that nothing uses may hold NaN
     if upstream.by_entropy is not None or upstream.by_logsumexp is not None:
         rest = replace(upstream, by_logprobs=torch.zeros_like(upstream.by_logprobs))
         d_hidden = d_hidden + sweep_backward(head, tokens, row_scale, scores, rest, wanted, kept).hidden

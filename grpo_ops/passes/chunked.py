@@ -1,104 +1,158 @@
-"""Runs a row-wise graph that no op computes a few rows at a time, and again in the backward pass."""
+"""Turns a consumer that no op computes into a `RowMap`: its heads, and a body of all other steps."""
 
-import math
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import fx
 
-from grpo_ops._modes import restore, save, without_autocast
 from grpo_ops._settings import decode
-from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.options import KernelOptions
-from grpo_ops.kernels.workspace import even_slices
-from grpo_ops.ops.checks import check_mask
-from grpo_ops.passes.graph import Runnable
+from grpo_ops.ops.mapping.definition import LinearHead, OwnHead, RowMap
+from grpo_ops.ops.mapping.run import run_row_map
+from grpo_ops.passes import steps
+from grpo_ops.passes.declarations import DECLARED, is_fused_op, names_of
+from grpo_ops.passes.graph import emit
+from grpo_ops.passes.terms import RowInput, Term, look_up_rows, node_of, walk
+
+_HEADS = steps.linear, steps.opaque_head
+# These take a head's fp32 products as they are, as a folded tail would. Any other step gets the dtype that it recorded.
+_UNROUNDED = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, torch.tanh, steps.cast}
+_UNROUNDED |= {steps.copy, steps.detach, steps.slice_columns, steps.fill_columns}
+USER_COPIES = 16  # a guess at what a user's function holds
 
 
-@dataclass(frozen=True)
-class RowFunction:
-    body: Runnable  # takes the row inputs, hidden states first, and then the shared ones
-    row_inputs: int
-    row_bytes: int  # an upper bound on what one row needs, forward and backward
-    options: str
+class StraightLine:
+    """Runs a graph in a way that Dynamo can trace."""
 
-    def chunks(self, hidden: Tensor) -> list[slice]:
-        options = decode(KernelOptions, self.options)
-        budget = options.workspace_bytes or (2**26 if hidden.is_cpu else 2**30)
-        rows = min(options.row_tile or 1024, max(1, budget // max(1, self.row_bytes)))
-        return even_slices(len(hidden), rows) or [slice(0)]
+    def __init__(self, graph: fx.Graph, inputs: int) -> None:
+        self.graph, slots = graph, {node: node.meta["input"] for node in graph.find_nodes(op="placeholder")}
+        self._calls: list[tuple[Any, list[tuple[bool, Any]]]] = []
+        for node in graph.nodes:
+            if node.op == "call_function":
+                slots[node] = inputs + len(self._calls)
+                args = [(True, slots[arg]) if isinstance(arg, fx.Node) else (False, arg) for arg in node.args]
+                self._calls.append((node.target, args))
 
-    def inputs_of(self, chunk: slice, inputs: Sequence[Any]) -> list[Any]:
-        return [*(rows[chunk] for rows in inputs[: self.row_inputs]), *inputs[self.row_inputs :]]
-
-
-def run_in_chunks(function: RowFunction, mask: Tensor | None, *inputs: Any) -> Any:
-    """Rows where `mask` is 0 are never computed, and give 0."""
-    leading = inputs[0].shape[:-1]
-    count = math.prod(leading)
-    rows = [tensor.reshape(count, *tensor.shape[len(leading) :]) for tensor in inputs[: function.row_inputs]]
-    if mask is not None:
-        index = check_mask(mask).reshape(count).nonzero()[:, 0]
-        rows = [tensor[index] for tensor in rows]
-    containers: list[Any] = []  # learns the type of the result
-    results = _Chunked.apply(function, containers, *rows, *inputs[function.row_inputs :])
-    if mask is not None:
-        results = [part.new_zeros((count, *part.shape[1:])).index_copy(0, index, part) for part in results]
-    results = [part.view((*leading, *part.shape[1:])) for part in results]
-    return results[0] if issubclass(containers[0], Tensor) else containers[0](results)
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        values = list(inputs)
+        for function, args in self._calls:
+            values.append(function(*[values[arg] if is_slot else arg for is_slot, arg in args]))
+        return values[-1]
 
 
-def _as_tuple(result: Any) -> tuple[Tensor, ...]:
-    return (result,) if isinstance(result, Tensor) else tuple(result)
+def in_chunks(graph: fx.Graph, consumer: Term) -> Any:
+    """A consumer's arguments `mask` and `reduction` are the engine's."""
+    named, declaration = consumer.named, DECLARED.get(consumer.function)
+    mask, reduction = node_of(named.get("mask")), named.get("reduction", "none")
+    within = {"mask": None, "reduction": "none", "route": decode(KernelOptions, consumer.options).route}
+    names = names_of(consumer.function)
+    operands = [within.get(name, operand) for name, operand in named.items()] + list(consumer.operands[len(names) :])
+    step, takes_fp32 = consumer.step, is_fused_op(consumer.function) or consumer.function is steps.map_rows
+    if declaration is not None and declaration.on_chunks is not None:
+        step = replace(step, function=declaration.on_chunks)
+        operands = [(named | within)[name] for name in declaration.on_chunks.names]
+    row_map, inputs = _MapBuilder(Term(step, tuple(operands), consumer.name), takes_fp32).build()
+    results = emit(graph, run_row_map, row_map, mask, reduction, *inputs)
+    if declaration is not None and (finish := declaration.finish) is not None:
+        results = emit(graph, finish, results, *(node_of(named[name]) for name in finish.names[1:]))
+    return results
 
 
-class _Chunked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, function: RowFunction, containers: list[type], *inputs: Any) -> tuple[Tensor, ...]:
-        outputs: list[Tensor] = []
-        for chunk in function.chunks(inputs[0]):
-            result = function.body(function.inputs_of(chunk, inputs))
-            count = len(inputs[0][chunk])
-            if any(part.shape[:1] != (count,) for part in _as_tuple(result)):
-                raise ValueError("A consumer that runs chunk by chunk must give a result for each row: see `declare`")
-            if not outputs:
-                containers.append(type(result))
-                outputs = [part.new_empty((len(inputs[0]), *part.shape[1:])) for part in _as_tuple(result)]
-            for output, part in zip(outputs, _as_tuple(result), strict=True):
-                output[chunk] = part
-        save(ctx, [function, *inputs], constant_outputs=[part for part in outputs if not part.is_floating_point()])
-        return tuple(outputs)
+class _MapBuilder:
+    def __init__(self, consumer: Term, takes_fp32: bool) -> None:
+        self._consumer, self._takes_fp32, self._terms = consumer, takes_fp32, walk(consumer)
+        self._heads = [term for term in self._terms if term.function in _HEADS]
+        operands = [operand for term in self._terms for operand in term.operands]
+        rows = list(dict.fromkeys([consumer.hidden, *(each for each in operands if isinstance(each, RowInput))]))
+        shared = [each for each in operands + [row.table for row in rows] if isinstance(each, fx.Node)]
+        self._row_inputs, self._leaves = len(rows), [*rows, *dict.fromkeys(shared)]
+        self._numbers: dict[Any, int] = {leaf: number for number, leaf in enumerate([*self._leaves, *self._heads])}
+        self._body, self._written = fx.Graph(), dict[Any, Any]()
+        self._underflows = False
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        function, *inputs = restore(ctx)
-        wanted = [number for number, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        totals: dict[int, Tensor] = {}
-        for chunk in function.chunks(inputs[0]):
-            parts = [None if gradient is None else gradient[chunk] for gradient in upstream]
-            gradients = vector_jacobian_product(function.body, function.inputs_of(chunk, inputs), wanted, parts)
-            for number, gradient in gradients.items():
-                if number not in totals:
-                    totals[number] = torch.zeros_like(inputs[number], dtype=accumulator_dtype(gradient.dtype))
-                (totals[number][chunk] if number < function.row_inputs else totals[number]).add_(gradient)
-            del gradients  # or two of the head's gradient would be alive during the next chunk
-        return None, None, *(totals.get(number) for number in range(len(inputs)))
+    def build(self) -> tuple[RowMap, list[fx.Node]]:
+        self._body.output(self._write(self._consumer))
+        heads, trained = tuple(map(self._head, self._heads)), self._trained_leaves()
+        # Each step's result may be saved for the backward pass, which needs about two more at a time.
+        copies = len(self._terms) + 2 + (USER_COPIES if self._consumer.function is steps.map_rows else 0)
+        row_map = RowMap(
+            name=repr([(term.step, list(map(self._name_of, term.operands))) for term in self._terms]),
+            heads=heads,
+            body=StraightLine(self._body, len(self._numbers)),
+            row_inputs=self._row_inputs,
+            reads=frozenset(self._numbers[leaf] for leaf in self._leaves if leaf in self._written),
+            constant=frozenset(self._numbers[leaf] for leaf in self._leaves if leaf not in trained),
+            copies=copies * (2 if any(term.step.dtype == torch.float64 for term in self._terms) else 1),
+            options=self._consumer.options,
+            underflows=self._underflows
+            or any(isinstance(head, OwnHead) and head.dtype == torch.float16 for head in heads),
+        )
+        return row_map, [node_of(leaf) for leaf in self._leaves]
 
+    def _name_of(self, operand: Any) -> Any:
+        if isinstance(operand, Term):
+            return "term", self._terms.index(operand)
+        return ("input", self._numbers[operand]) if isinstance(operand, (RowInput, fx.Node)) else operand
 
-def vector_jacobian_product(
-    function: Runnable, inputs: list[Any], wanted: list[int], upstream: Sequence[Tensor | None]
-) -> dict[int, Tensor]:
-    """Runs `function` again, and returns the gradients of those `wanted` inputs that get one."""
-    inputs = [value.detach() if isinstance(value, Tensor) else value for value in inputs]
-    leaves = [inputs[number].requires_grad_() for number in wanted]
-    with without_autocast(leaves[0].device):
-        with torch.enable_grad():
-            results = _as_tuple(function(inputs))
-        pairs = [(out, up) for out, up in zip(results, upstream, strict=True) if up is not None and out.requires_grad]
-        if not pairs:
-            return {}
-        outputs, gradients = zip(*pairs, strict=True)
-        found = torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
-    return {number: gradient for number, gradient in zip(wanted, found, strict=True) if gradient is not None}
+    def _write(self, value: Any) -> Any:
+        if not isinstance(value, (Term, RowInput, fx.Node)):
+            return value
+        if value not in self._written:
+            if value in self._numbers:
+                node = self._body.placeholder("products" if isinstance(value, Term) else node_of(value).name)
+                node.meta["input"] = self._numbers[value]
+                is_table = isinstance(value, RowInput) and value.table is not None
+                node = emit(self._body, look_up_rows, self._write(value.table), node) if is_table else node  # type: ignore[union-attr]
+            else:
+                assert isinstance(value, Term)
+                rounds = value.function not in _UNROUNDED and not (value is self._consumer and self._takes_fp32)
+                self._underflows |= value.function is steps.cast and value.step.dtype == torch.float16
+                node = emit(self._body, value.function, *[self._operand(each, rounds) for each in value.operands])
+            self._written[value] = node
+        return self._written[value]
+
+    def _operand(self, operand: Any, rounds: bool) -> Any:
+        node = self._write(operand)
+        if rounds and isinstance(operand, Term) and operand.step.dtype in (torch.float16, torch.bfloat16):
+            self._underflows |= operand.step.dtype == torch.float16
+            return emit(self._body, steps.cast, node, operand.step.dtype)
+        return node
+
+    def _head(self, term: Term) -> LinearHead | OwnHead:
+        named, numbers = term.named, self._numbers
+        if term.function is steps.linear and not named["shard"]:
+            hidden, weight, bias = (numbers.get(named[name]) for name in ("hidden", "weight", "bias"))
+            assert hidden is not None
+            assert weight is not None
+            return LinearHead(hidden, weight, bias, None, named["dtype"])
+        function, slots = term.function, [(numbers.get(each), each) for each in term.operands]
+        constants = [None if number is not None else each for number, each in slots]
+        taken = [number for number, _ in slots]
+        assert term.step.dtype is not None
+        return OwnHead(
+            lambda inputs: function(
+                *[each if n is None else inputs[n] for n, each in zip(taken, constants, strict=True)]
+            ),
+            numbers[term.hidden],
+            tuple(numbers[each] for each in term.operands if isinstance(each, fx.Node)),
+            term.step.width,
+            term.step.dtype,
+        )
+
+    def _trained_leaves(self) -> set[Any]:
+        """Those from which a gradient can flow to the consumer."""
+        reached, pending = set(), [self._consumer]
+        while pending:
+            term = pending.pop()
+            if term.function is not steps.detach and (term.step.dtype is None or term.step.dtype.is_floating_point):
+                new = [
+                    each
+                    for each in term.operands
+                    if isinstance(each, (Term, RowInput, fx.Node)) and each not in reached
+                ]
+                reached.update(new, [each.table for each in new if isinstance(each, RowInput)])
+                pending += [each for each in new if isinstance(each, Term)]
+        return reached

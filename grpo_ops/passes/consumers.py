@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from grpo_ops._nested import map_nested
+from grpo_ops.losses.divergences import divergence_of_rows
 from grpo_ops.ops import public
+from grpo_ops.ops.divergence import divergence, linear_divergence
 from grpo_ops.ops.groups import HeadArgs, Targets
 from grpo_ops.ops.schema import Op, Signature
 from grpo_ops.passes import steps
@@ -98,6 +100,25 @@ declare(
 declare(
     public.grpo_loss, fused=public.linear_grpo_loss, rows=_TARGETS, on_chunks=score_rows, finish=public.loss_of_scores
 )
+
+
+def _divergence(graph: fx.Graph, term: Term, *_: Any) -> Any:
+    if any(fold_for_consumer(graph, logits).shard for logits in term.logits):
+        raise CannotFold(term, "it needs whole rows of a vocabulary that is split over ranks")
+    return _call_fused_op(graph, term)
+
+
+declare(divergence, fused=linear_divergence, rows=["mask"], on_chunks=divergence_of_rows, rewrite=_divergence)
+
+
+@rewrites(steps.map_rows)
+def _map_rows(graph: fx.Graph, term: Term, *_: Any) -> Any:
+    raise CannotFold(term, "it is a function of whole rows")
+
+
+@rewrites(steps.grand_total)
+def _grand_total(graph: fx.Graph, term: Term, summand: Term, reduction: str) -> Any:
+    return emit(graph, torch.sum, _total(graph, term, summand))
 
 
 @rewrites(steps.pick, rows=("tokens", "mask"))

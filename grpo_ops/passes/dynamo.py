@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from grpo_ops._nested import map_nested, nested_leaves
 from grpo_ops.ops import public
-from grpo_ops.passes.chunked import run_in_chunks
+from grpo_ops.ops.mapping.opaque import register
+from grpo_ops.ops.mapping.run import run_registered, run_row_map
 from grpo_ops.passes.consumers import hollow_like
 from grpo_ops.passes.graph import Expression, emit, flatten, identity
 from grpo_ops.passes.recorder import Logits, Recorder, Storage, Unsupported
@@ -29,6 +31,7 @@ class DynamoRecorder(Recorder):
     def __init__(self, graph: fx.Graph) -> None:
         self.graph, self.grad_enabled = graph, torch.is_grad_enabled()
         self.outer_grad_modes: list[bool] = []  # around each inference mode that the graph has entered
+        self.has_head = self.runs_at_once = False
         self.added: list[fx.Node] = []
         self.captured: list[Tensor] = []  # a write to one of these makes expressions out of date
         self.outdated: set[Storage] = set()
@@ -72,7 +75,7 @@ class DynamoRecorder(Recorder):
     def evaluate(self, expression: Expression) -> Any:
         structure, inputs = flatten(expression)
         program = program_for(structure)
-        if program.refusal is not None:
+        if program.refusal is not None and not self.has_head:
             raise Unsupported(program.refusal)
         result = program.run(inputs, lambda node, args, _: self._reuse(node.target, args))
         return self.example_of(result if expression.step.function is hollow_like else self._add(fresh, (result,)))
@@ -81,7 +84,7 @@ class DynamoRecorder(Recorder):
         """None if that would take a loop over chunks."""
         structure, inputs = flatten(self._operand(logits))
         program = program_for(structure)
-        if any(node.target is run_in_chunks for node in program.run.graph.nodes):
+        if any(node.target is run_row_map for node in program.run.graph.nodes):
             return None
         return program.run(inputs, lambda node, args, _: self._add(node.target, args))
 
@@ -92,6 +95,8 @@ class DynamoRecorder(Recorder):
 
     def _reuse(self, function: Any, args: tuple[Any, ...]) -> fx.Node:
         """One node for equal calls. What was computed under no_grad serves only no_grad."""
+        if function is run_row_map:
+            function, args = run_registered, _registered(*args)
         wanted = function, identity(args)
         keys = [wanted]
         if function is public.linear_statistics.overload:  # any sweep of the same rows has their entropy and logsumexp
@@ -116,6 +121,18 @@ class DynamoRecorder(Recorder):
         return node
 
 
+def _registered(row_map: Any, mask: Any, reduction: str, *inputs: Any) -> tuple[Any, ...]:
+    examples = map_nested(inputs, lambda arg: arg.meta["example_value"] if isinstance(arg, fx.Node) else arg)
+    tensors = [node for node, example in zip(inputs, examples, strict=True) if isinstance(example, Tensor)]
+    plain = [example for example in examples if not isinstance(example, Tensor)]
+    if any(
+        isinstance(leaf, Tensor) or has_free_unbacked_symbols([leaf] * isinstance(leaf, _SYMBOLIC))
+        for leaf in nested_leaves(plain)
+    ):
+        raise Unsupported("one of its settings is known only when it runs")
+    return register(row_map, examples), mask, reduction, *tensors
+
+
 def with_nodes(logits: Logits, replacement: Callable[[fx.Node], fx.Node], copies: dict[Any, Any]) -> Logits:
     """`logits`, made from other nodes. What calls with the same `copies` share, their results share."""
 
@@ -123,7 +140,7 @@ def with_nodes(logits: Logits, replacement: Callable[[fx.Node], fx.Node], copies
         if isinstance(value, Expression) and value not in copies:
             copies[value] = replace(value, args=map_nested(value.args, visit))
         elif isinstance(value, Storage) and value not in copies:
-            copies[value] = replace(value, expression=visit(value.expression), shortcut=None)
+            copies[value] = replace(value, expression=visit(value.expression), shortcut=None, members=None)
         if isinstance(value, (Expression, Storage)):
             return copies[value]
         return replacement(value) if isinstance(value, fx.Node) else value

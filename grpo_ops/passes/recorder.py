@@ -1,5 +1,6 @@
 """Follows logits through operations, views and in-place writes, without computing them."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops._nested import map_nested, nested_leaves
-from grpo_ops._torch_internals import share_memory
+from grpo_ops._torch_internals import is_plain, share_memory
 from grpo_ops.passes import steps
 from grpo_ops.passes.declarations import DECLARED, names_of
 from grpo_ops.passes.graph import Expression, Kind, Role, Step
@@ -31,6 +32,7 @@ class Storage:
     state: Any = None  # the recorder's own
     # The last step of the view that was last written through, and that view's contents, which may fold.
     shortcut: tuple[Any, Expression] | None = None
+    members: tuple[int, list[Any]] | None = None  # of a stack of different logits, after its dimension
 
 
 @dataclass(eq=False)
@@ -64,12 +66,13 @@ class Logits:
     @property
     def has_rows(self) -> bool:
         """Whether the last dimension is known to be the vocabulary."""
-        return all(step.kind is not Kind.VIEW for step, _ in self.views)
+        is_stack = self.storage.expression.step.kind is Kind.VIEW
+        return not is_stack and all(step.kind is not Kind.VIEW for step, _ in self.views)
 
     @property
     def computed(self) -> Tensor:
         """Has the shape of what reading it would compute."""
-        return self.like if self.has_rows else self.last_rows
+        return self.like if self.has_rows else self.storage.like if self.last_rows is None else self.last_rows
 
     def is_last(self, dim: Any) -> bool:
         return type(dim) is int and dim in (-1, self.ndim - 1)
@@ -94,6 +97,8 @@ class Recorder(ABC):
     """What the rules record with. There is one subclass for each source of graphs."""
 
     grad_enabled: bool
+    runs_at_once = True
+    has_head = True  # whether the current call's GEMMs are known to be heads, and so are worth running apart
 
     @abstractmethod
     def example(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -115,6 +120,17 @@ class Recorder(ABC):
     def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any, result: Logits) -> None:
         """Multiplies or divides, in place, a view that selects some rows of its storage. It then equals `result`."""
 
+    def without_data(self) -> contextlib.AbstractContextManager[Any]:
+        """Around `stand_in`, and what is done to its results."""
+        return contextlib.nullcontext()
+
+    def stand_in(self, value: Logits | Tensor) -> Tensor:
+        """A new tensor without data, which follows autocast."""
+        like = value.like if isinstance(value, Logits) else value
+        if like.layout != torch.strided or like.is_nested or not is_plain(like):
+            raise Unsupported("an operand is sparse, or a tensor subclass")
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=value.device)
+
     def allow_result(self, logits: Logits, width: Any) -> None:  # noqa: B027
         """Called before a consumer takes `width` numbers from each row."""
 
@@ -130,13 +146,22 @@ class Recorder(ABC):
         step = Step(function, Kind.ROWWISE, tuple(roles), like.dtype, _known(like.shape[-1]))
         return self._new(self._expression(step, args, keep=False), like, hidden.device, hidden.shape[-1])
 
-    def rowwise(self, function: Callable[..., Any], *args: Any, roles: Sequence[Role] | None = None) -> Logits:
+    def rowwise(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        roles: Sequence[Role] | None = None,
+        any_width: bool = False,  # only for a function that does not fold
+        kind: Kind = Kind.ROWWISE,  # a VIEW has any shape, and can only be materialised
+    ) -> Logits:
         """A new tensor whose rows each depend on the same row of the operands."""
         operands = [arg for arg in args if isinstance(arg, Logits)]
-        like = self.infer(function, *args)
-        if not all(operand.has_rows and operand.shape == like.shape for operand in operands):
+        like, end = self.infer(function, *args), 0 if kind is Kind.VIEW else -1 if any_width else None
+        if not isinstance(like, Tensor):
+            raise Unsupported("it has several results")
+        if not all(operand.has_rows and operand.shape[:end] == like.shape[:end] for operand in operands):
             raise Unsupported("it broadcasts the logits, or they are no longer rows over the vocabulary")
-        step = Step(function, Kind.ROWWISE, tuple(roles or _shared_roles(args)), like.dtype, _known(like.shape[-1]))
+        step = Step(function, kind, tuple(roles or _shared_roles(args)), like.dtype, _known(like.shape[-1]))
         hidden_size = max(operand.hidden_size for operand in operands)
         return self._new(self._expression(step, args, keep=True), like, operands[0].device, hidden_size)
 
@@ -164,14 +189,19 @@ class Recorder(ABC):
         return replace(logits, views=views, like=like, cut=cut, last_rows=last_rows)
 
     def consume(
-        self, function: Callable[..., Any], *args: Any, dtype: torch.dtype | None = None, width: Any = 1
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        dtype: torch.dtype | None = None,
+        width: Any = 1,
+        roles: Sequence[Role] | None = None,
     ) -> Any:
         """Computes a row-wise function of one or more logits. Its declaration says which other arguments are rows."""
         operands = [arg for arg in args if isinstance(arg, Logits)]
         if not all(operand.has_rows and operand.shape[:-1] == operands[0].shape[:-1] for operand in operands):
             raise Unsupported("the logits are no longer rows over the vocabulary")
         self.allow_result(operands[0], width)
-        roles = list(_shared_roles(args))
+        roles = list(roles or _shared_roles(args))
         for position, name in enumerate(names_of(function)[: len(args)]):
             if name in DECLARED[function].rows and roles[position] is Role.SHARED:
                 roles[position] = Role.ROW

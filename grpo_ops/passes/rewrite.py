@@ -4,18 +4,14 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import fx
 
-from grpo_ops._settings import decode
-from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.passes import steps
-from grpo_ops.passes.chunked import RowFunction, run_in_chunks
+from grpo_ops.passes.chunked import in_chunks
 from grpo_ops.passes.consumers import fuse
-from grpo_ops.passes.declarations import DECLARED
 from grpo_ops.passes.fold import CannotFold
 from grpo_ops.passes.graph import Kind, Role, Runnable, Step, Structure, emit, is_narrow, substitute, to_graph
-from grpo_ops.passes.terms import RowInput, Term, TermReader, node_of, walk, write
+from grpo_ops.passes.terms import Term, TermReader, walk, write
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ def _consume(graph: fx.Graph, consumer: Term) -> tuple[Any, str | None]:
     try:
         return fuse(graph, consumer), None
     except CannotFold as error:
-        return _in_chunks(graph, consumer), str(error)
+        return in_chunks(graph, consumer), str(error)
 
 
 def _materialised(graph: fx.Graph, value: Any) -> Any:
@@ -81,39 +77,3 @@ def _materialised(graph: fx.Graph, value: Any) -> Any:
 
 def _widest(term: Term) -> int:
     return max(each.step.width for each in walk(term))
-
-
-def _in_chunks(graph: fx.Graph, consumer: Term) -> Any:
-    if (declaration := DECLARED.get(consumer.function)) is None:
-        return _chunk(graph, consumer, None)
-    named, on_chunks, finish = consumer.named, declaration.on_chunks, declaration.finish
-    route = decode(KernelOptions, consumer.options).route
-    within = named | {"mask": None, "route": route}  # masked rows never get there
-    step = consumer.step if on_chunks is None else replace(consumer.step, function=on_chunks)
-    operands = tuple(within[name] for name in (declaration.names if on_chunks is None else on_chunks.names))
-    results = _chunk(graph, Term(step, operands, consumer.name), node_of(named.get("mask")))
-    return (
-        results
-        if finish is None
-        else emit(graph, finish, results, *(node_of(named[name]) for name in finish.names[1:]))
-    )
-
-
-def _chunk(graph: fx.Graph, consumer: Term, mask: fx.Node | None) -> fx.Node:
-    terms = walk(consumer)
-    operands = [operand for term in terms for operand in term.operands]
-    rows = list(dict.fromkeys([consumer.hidden, *(operand for operand in operands if isinstance(operand, RowInput))]))
-    operands += [row.table for row in rows]
-    shared = list(dict.fromkeys(operand for operand in operands if isinstance(operand, fx.Node)))
-    body = fx.Graph()
-    placeholders: dict[Any, Any] = {}
-    leaves: list[RowInput | fx.Node] = [*rows, *shared]
-    for number, leaf in enumerate(leaves):
-        placeholders[leaf] = body.placeholder(node_of(leaf).name)
-        placeholders[leaf].meta["input"] = number
-    body.output(write(body, consumer, placeholders))
-    # Each step's result may be saved for the backward pass, which needs about two more rows at a time.
-    itemsize = 8 if any(term.step.dtype == torch.float64 for term in terms) else 4
-    row_bytes = itemsize * _widest(consumer) * (len(terms) + 1)
-    function = RowFunction(Runnable(body), len(rows), row_bytes, consumer.options)
-    return emit(graph, run_in_chunks, function, mask, *(row.node for row in rows), *shared)

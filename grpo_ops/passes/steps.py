@@ -67,6 +67,24 @@ def nan_to_zero(logits: Tensor) -> Tensor:
     return logits.nan_to_num(0.0, torch.inf, -torch.inf)
 
 
+def join_columns(*parts: Tensor) -> Tensor:
+    return torch.cat(parts, -1)
+
+
+def stack(dim: int, *members: Tensor) -> Tensor:
+    return torch.stack(members, dim)
+
+
+def reduce_stack(name: str, *members: Tensor) -> Tensor:
+    if name == "logsumexp" and len(members) == 2:
+        return torch.logaddexp(*members)
+    return getattr(torch, name)(torch.stack(members), 0)
+
+
+def argsort(logits: Tensor, descending: bool, stable: bool) -> Tensor:
+    return logits.argsort(dim=-1, descending=descending, stable=stable)
+
+
 def log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1)
 
@@ -111,6 +129,15 @@ def logsumexp(logits: Tensor) -> Tensor:
 
 def total(logits: Tensor) -> Tensor:
     return logits.sum(-1)
+
+
+def grand_total(logits: Tensor, reduction: str) -> Tensor:
+    return logits.sum(-1) if reduction == "none" else logits.sum()
+
+
+def map_rows(logits: Tensor, function: Callable[..., Tensor], mask: None, reduction: str, *others: Tensor) -> Tensor:
+    """Only ever run on a block of unmasked rows."""
+    return function(logits, *others)
 
 
 @dataclass(frozen=True)

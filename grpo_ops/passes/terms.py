@@ -114,12 +114,12 @@ class TermReader:
 
 
 def write(graph: fx.Graph, value: Any, written: dict[Any, Any]) -> Any:
-    """Adds a term's steps to `graph`. `written` maps the terms and leaves that are already there."""
+    """Adds a term's steps to `graph`. `written` maps the terms that are already there."""
     if isinstance(value, Term) and value not in written:
         written[value] = emit(graph, value.function, *(write(graph, operand, written) for operand in value.operands))
     node = written.get(value, node_of(value))
     if isinstance(value, RowInput) and value.table is not None:
-        return emit(graph, look_up_rows, written.get(value.table, value.table), node)
+        return emit(graph, look_up_rows, value.table, node)
     return node
 
 

@@ -29,7 +29,7 @@ from grpo_ops.passes.effects import (
 )
 from grpo_ops.passes.graph import Expression, Role, is_narrow
 from grpo_ops.passes.recorder import Logits, Unsupported
-from grpo_ops.passes.rules import apply_rule, writes_in_place
+from grpo_ops.passes.rules import has_rule, record_call, writes_in_place
 
 _SCORING = ("log_softmax", "cross_entropy")
 _VOCABULARY_RATIO = 8  # no layer but a head widens its input this much
@@ -98,6 +98,8 @@ class Walk:
     def _record(self, node: fx.Node, function: Any, sources: list[fx.Node]) -> bool:
         if sources and (getattr(function, "__name__", None) in _SCORING or is_fused_op(function)):
             self.scored.add(self.heads[sources[0]])
+        heads = [self.heads[source] for source in sources]
+        self.recorder.has_head = any(head in self.scored or _is_wide(head) for head in heads)
         try:
             if function is self.gemm:
                 self.values[node], self.heads[node] = self._root(node), node
@@ -193,7 +195,10 @@ class Walk:
             result = args[0][args[1]]
         else:
             in_float32 = getattr(node.meta.get("example_value"), "dtype", None) == torch.float32
-            result = apply_rule(self.recorder, function, args, kwargs, in_float32=in_float32)
+            result = record_call(self.recorder, function, args, kwargs, in_float32=in_float32)
+            dtypes = [leaf.dtype for leaf in nested_leaves(result) if isinstance(leaf, (Logits, Tensor))]
+            if not has_rule(function) and dtypes != [example.dtype for example in examples_of(node)]:
+                raise Unsupported("autocast changes its dtype")
         if result is None or isinstance(nested_leaves(result)[0], Logits):
             self.values[node] = result
         else:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from grpo_ops import KernelOptions, defer_logits, selective_log_softmax
+from grpo_ops import KernelOptions, defer_logits, grpo_loss, selective_log_softmax
 from tests.observe import cpu_work
 from tests.oracles import assert_near, dense_logits, random_case
 from tests.routes import DEVICE, every_route
@@ -123,6 +123,9 @@ def test_kept_rows_give_the_gradients_of_recomputed_ones_each_time(route, column
 LOOPS = {
     "rows": lambda z, ids: torch.stack([logprobs(*pair) for pair in zip(z.flatten(0, 1), ids.flatten(), strict=True)]),
     "indices": lambda z, ids: torch.stack([logprobs(z[b, t] / 0.7, ids[b, t]) for b in range(B) for t in range(T)]),
+    "elements": lambda z, ids: torch.stack(
+        [row.log_softmax(-1)[token] for row, token in zip(z.flatten(0, 1), ids.flatten(), strict=True)]
+    ),
     "nested": lambda z, ids: torch.stack([row.float().logsumexp(-1) for sequence in z for row in sequence]),
     "after log_softmax": lambda z, ids: torch.stack(
         [row[ids[0, :1]] for row in z.log_softmax(-1).flatten(0, 1)]  # columns are gathered apart
@@ -152,6 +155,40 @@ def test_a_loop_shares_one_sweep(frozen, name):
 
 def test_a_few_single_rows_do_not_sweep_the_rest():
     assert gemms(lambda z, ids: z[0, 1].logsumexp(-1) + z[1, 2].logsumexp(-1), new_case(False)) == 3 * 2 / (B * T)
+
+
+def test_a_few_rows_of_many_do_not_sweep_the_rest():
+    case = random_case(8, 256, H, V, bias=False)
+    assert gemms(lambda z, ids: torch.stack([each[-1].logsumexp(-1) for each in z]), case) == 3 * 8 / 2048
+
+
+@either_head
+def test_nan_in_rows_that_nothing_uses_stays_there(frozen):
+    case = new_case(frozen)
+    case.hidden.data[1] = torch.nan
+    logits = defer_logits(*case.head, softcap=5.0)
+    logits.logsumexp(-1)
+    assert all(each.isfinite().all() for each in case.gradients(logprobs(logits[0], case.tokens[0]).sum()))
+
+
+def test_rows_kept_for_a_consumer_that_cannot_share_them_are_freed():
+    case = new_case(frozen=True)
+    logits = defer_logits(*case.head)
+    with cpu_work() as work:
+        logged_entropy(logits, None)
+        case.gradients(grpo_loss(logits, case.tokens, case.advantages).loss)
+    assert work.held < B * T * V
+
+
+def test_a_read_in_inference_mode_between_two_others():
+    def use(z, ids):
+        z[:, :-1].div_(0.7)
+        first = logprobs(z[0], ids[0])
+        with torch.inference_mode():
+            entropy(z)
+        return first + logprobs(z[1], ids[1]) + entropy(z[1])
+
+    gemms(use, new_case(frozen=False))
 
 
 def test_each_turn_of_a_loop_may_have_its_own_backward_pass():

@@ -331,6 +331,19 @@ def test_other_uses_of_a_nested_tensor_give_the_true_result(use):
     same_as_dense(use)
 
 
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_compiled_function_takes_a_nested_tensor(fullgraph):
+    values = torch.compile(lambda nested: nested.values() * 2, backend="eager", fullgraph=fullgraph)
+    same_as_dense(lambda logits: values(without_padding(logits, (0, 0), (7, 4))))
+
+
+def test_a_compiled_function_may_take_a_cycle(strict):
+    strict(TOKENS)
+    settings = {"factor": 2}
+    settings["child"] = {"parent": settings}
+    assert torch.compile(lambda x, s: x * s["factor"], backend="eager", fullgraph=True)(torch.ones(1), settings) == 2
+
+
 def test_a_hook_on_a_nested_tensor_that_was_unbound_is_refused():
     nested = without_padding(defer_logits(*head()))
     nested.unbind()

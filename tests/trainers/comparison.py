@@ -27,6 +27,6 @@ def compare(function, *, frozen=True):
     grpo_ops.compile(model, strict=True)
     with cpu_work() as work:
         found = outcome()
-    assert max(map(relative_error, found, expected)) < 1e-5
+    assert all(error < 1e-5 for error in map(relative_error, found, expected))
     trunk = 2 * 3 * IDS.numel() * H * H
     return round((work.multiplications - trunk) / (IDS.numel() * V * H), 2)

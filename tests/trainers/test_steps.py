@@ -26,7 +26,7 @@ def outcome(step, model, *, trains_entropy):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", STEPS)
 def test_trainer(releases, name, dtype):
-    step = STEPS[name](releases)
+    step, tolerance = STEPS[name](releases), 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
     for frozen, trains_entropy in [(False, False), (False, True), (True, False), (True, True)]:
         model = policy(V, H).to(DEVICE, dtype)
         model.lm_head.requires_grad_(not frozen)
@@ -34,9 +34,13 @@ def test_trainer(releases, name, dtype):
         with torch.compiler.set_stance("force_eager"):
             expected, plain = outcome(step, copy.deepcopy(model).float(), trains_entropy=trains_entropy)
         grpo_ops.compile(model, strict=True)
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode(), cpu_work() as work:
+                scores = [each.float().cpu() for each in step(model, IDS)]
+            assert all(error < tolerance for error in map(relative_error, scores, expected))
+            assert work.multiplications <= plain / (3 - frozen)
         for number in range(2):
             found, ours = outcome(step, model, trains_entropy=trains_entropy)
-            tolerance = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
-            assert max(map(relative_error, found, expected)) < tolerance
+            assert all(error < tolerance for error in map(relative_error, found, expected))
             is_surprised = frozen and trains_entropy and number == 0
             assert ours <= (2 if is_surprised else 1) * plain

@@ -52,15 +52,18 @@ def role_of(operand: Any, logits: Logits | None = None) -> Role:
 
 
 @rule(*CANONICAL, *OTHERS, *_PREDICATES, autocast=True)
-def _elementwise(call: Call, *args: Any, **kwargs: Any) -> Logits:
+def record_elementwise(call: Call, *args: Any, **kwargs: Any) -> Logits:
     recorder = call.recorder
     if call.name == "where" and len(args) + len(kwargs) == 1:
         raise Unsupported("it lists the positions of its argument")
     plain = call.name in CANONICAL and not kwargs and len(args) <= 2
     function, *operands = steps.positional(CANONICAL[call.name] if plain else call.function, args, kwargs)
     like, logits = recorder.infer(function, *operands), [each for each in operands if isinstance(each, Logits)]
-    if not logits or logits[0].shape != like.shape:
+    if not isinstance(like, Tensor) or not any(each.shape == like.shape for each in logits):
         raise Unsupported("it broadcasts the logits")
+    if any(each.shape != like.shape for each in logits):  # such as each row's first column
+        roles = [role_of(operand, logits[0]) for operand in operands]
+        return recorder.rowwise(steps.WithKeywords(function, ()), *operands, roles=roles, any_width=True)
     if like.dtype == logits[0].dtype and (fill := as_fill(recorder, call.name, call.function, args, kwargs)):
         return record_fill(recorder, *fill)
     if call.name == "nan_to_num" and _only_zeroes_nan(*args, **kwargs):
@@ -81,18 +84,18 @@ def _only_zeroes_nan(_: Any, nan: Any = None, posinf: Any = None, neginf: Any = 
 @rule("index_fill", "scatter")
 def _write_columns(call: Call, logits: Any, *args: Any, **kwargs: Any) -> Logits:
     recorder = call.recorder
-    require_plain(args, kwargs)
     recorder.infer(*steps.positional(call.function, (require_rows(logits), *args), kwargs))
     if fill := as_fill(recorder, call.name, call.function, (logits, *args), kwargs):
         return record_fill(recorder, *fill)
     if call.name != "scatter" or len(args) + len(kwargs) != 3 or set(kwargs) - {"dim", "index", "value", "src"}:
         raise Unsupported("it writes something other than one number to whole columns")
     dim, index, values = *args, *(kwargs[name] for name in ("dim", "index", "value", "src") if name in kwargs)
-    rows = [index, values] if isinstance(values, Tensor) else [index]
+    rows = [index, values] if isinstance(values, (Tensor, Logits)) else [index]
     if not logits.is_last(dim) or any(each.shape[:-1] != logits.shape[:-1] for each in rows):
         raise Unsupported("its index does not have one entry for each row")
-    roles = Role.LOGITS, Role.SHARED, Role.ROW, Role.ROW if isinstance(values, Tensor) else Role.SHARED
-    return recorder.rowwise(torch.scatter, logits, -1, index, values, roles=roles)
+    roles = [Role.LOGITS if isinstance(each, Logits) else Role.ROW for each in rows] + [Role.SHARED] * (2 - len(rows))
+    roles = [Role.LOGITS, Role.SHARED, *roles]
+    return recorder.rowwise(torch.scatter, logits, -1, index, values, roles=roles, any_width=True)
 
 
 @rule("log_softmax", "softmax", autocast=True)

@@ -12,11 +12,14 @@ from grpo_ops.passes import steps
 from grpo_ops.passes.graph import Kind
 from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
 from grpo_ops.passes.rules.registry import Call, require_plain, require_rows, rule
+from grpo_ops.passes.rules.stacks import reduce_stack
 
 
 @rule("gather")
 def _gather(call: Call, logits: Any, dim: Any, index: Any) -> Any:
     recorder, logits = call.recorder, require_rows(logits)
+    if logits.is_last(dim) and isinstance(index, Logits):  # as from a sort
+        return recorder.rowwise(torch.gather, logits, -1, index, any_width=True)
     if not (logits.is_last(dim) and _is_ids(index) and index.ndim == logits.ndim):
         raise Unsupported("it does not gather along the vocabulary")
     if index.shape[:-1] != logits.shape[:-1]:
@@ -98,6 +101,8 @@ def reduce_losses(
 @rule("sum", "mean", "logsumexp", "amax", "amin", "any", "all", autocast=True)
 def _in_two_stages(call: Call, logits: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Any:
     """Reduces each row, and then the rows if `dim` asks for that."""
+    if not keepdim and dtype is None and (mixed := reduce_stack(call.recorder, call.name, logits, dim)) is not None:
+        return mixed
     recorder, logits, function = call.recorder, require_rows(logits), getattr(torch, call.name)
     dims = list(range(logits.ndim)) if dim is None else list(dim) if isinstance(dim, (tuple, list)) else [dim]
     if not any(logits.is_last(each) for each in dims):
@@ -106,6 +111,11 @@ def _in_two_stages(call: Call, logits: Any, dim: Any = None, keepdim: Any = Fals
     dtype = recorder.infer(function, logits, dims, keepdim).dtype
     if len(dims) > 1 and dtype.is_floating_point:
         logits = recorder.cast(logits, accumulator_dtype(dtype))  # or each row's result would be rounded
+    is_total = call.name == "sum" or (call.name == "mean" and all(type(size) is int for size in logits.shape))
+    if is_total and len(dims) == logits.ndim > 1 and not keepdim and dtype.is_floating_point:
+        total = recorder.consume(steps.grand_total, logits, "sum", dtype=logits.dtype)  # one pass gives every gradient
+        total = total if call.name == "sum" else recorder.run(operator.truediv, total, logits.shape.numel())
+        return recorder.run(steps.cast, total, dtype)
     if call.name in ("sum", "logsumexp"):
         step = steps.total if call.name == "sum" else steps.logsumexp
         rows = recorder.consume(step, logits, dtype=recorder.infer(step, logits).dtype)

@@ -75,7 +75,7 @@ def apply_rule(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, A
     if "input" in kwargs and not args:
         args = (kwargs.pop("input"),)
     if in_float32:
-        args, kwargs = map_nested((args, kwargs), lambda value: _widened(recorder, value))
+        args, kwargs = map_nested((args, kwargs), lambda value: widened(recorder, value))
     if not _accepts(handler, len(args), tuple(kwargs)):
         raise Unsupported("no rule covers these arguments")
     return handler(Call(recorder, function, name, in_float32), *args, **kwargs)
@@ -99,7 +99,7 @@ def require_plain(*values: Any) -> None:
         raise Unsupported("it uses logits as an index or a setting")
 
 
-def _widened(recorder: Recorder, value: Any) -> Any:
+def widened(recorder: Recorder, value: Any) -> Any:
     if isinstance(value, Logits) and value.dtype in (torch.float16, torch.bfloat16) and value.has_rows:
         return recorder.cast(value, torch.float32)
     return value

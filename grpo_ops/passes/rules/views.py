@@ -13,9 +13,10 @@ from torch import Tensor
 from grpo_ops._nested import nested_leaves
 from grpo_ops._torch_internals import parse_to
 from grpo_ops.passes import steps
-from grpo_ops.passes.graph import Kind
+from grpo_ops.passes.graph import Kind, Role
 from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
 from grpo_ops.passes.rules.registry import Call, require_plain, require_rows, rule
+from grpo_ops.passes.rules.stacks import record_stack
 
 _EVERYTHING = slice(None)
 
@@ -239,16 +240,27 @@ def rows_shown(recorder: Recorder, views: Sequence[Logits]) -> list[Tensor]:
 @rule("cat", "concat", "concatenate", "stack")
 def _join(call: Call, tensors: Any, dim: Any = 0) -> Logits:
     """Rows of the same logits, put together again, are one selection of them."""
-    first = require_rows(tensors[0])
-    for each in tensors:
-        is_selection = all(step.kind is Kind.SELECTION for step, _ in require_rows(each).views)
-        if not is_selection or each.storage is not first.storage or each.cut != first.cut:
-            raise Unsupported("it joins more than rows of the same logits")
+    first = next(each for each in tensors if isinstance(each, Logits))
+    if not all(_shows_rows_of(each, first) for each in tensors):
+        return record_stack(call.recorder, tensors, dim) if call.name == "stack" else _widen(call, tensors, dim)
     like, whole = call.recorder.infer(call.function, list(tensors), dim), replace(first.whole(), cut=first.cut)
     if dim % like.ndim == like.ndim - 1 or whole.ndim == 1:
         raise Unsupported("it joins along the vocabulary")
     numbers = call.recorder.run(call.function, rows_shown(call.recorder, tensors), dim)
     return _select(call, steps.index_rows, whole, tuple(call.recorder.run(_as_index, numbers, whole.shape[:-1])))
+
+
+def _shows_rows_of(view: Any, first: Logits) -> bool:
+    if not (isinstance(view, Logits) and view.has_rows and view.storage is first.storage and view.cut == first.cut):
+        return False
+    return all(step.kind is Kind.SELECTION or step.function is steps.detach for step, _ in view.views)
+
+
+def _widen(call: Call, tensors: Any, dim: Any) -> Logits:
+    if not all(each.ndim == tensors[0].ndim for each in tensors) or dim not in (-1, tensors[0].ndim - 1):
+        raise Unsupported("it joins more than rows of the same logits")
+    roles = [Role.LOGITS if isinstance(each, Logits) else Role.ROW for each in tensors]
+    return call.recorder.rowwise(steps.join_columns, *tensors, roles=roles, any_width=True)
 
 
 def _as_index(numbers: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:

@@ -61,6 +61,10 @@ def _fill_all(call: Call, target: Any, value: Any = 0) -> Logits:
 
 @rule("__setitem__", "setitem")
 def _setitem(call: Call, target: Any, index: Any, value: Any) -> None:
+    is_mask = isinstance(index, (Logits, Tensor)) and index.dtype == torch.bool and index.shape == target.shape
+    if is_mask and is_constant(value):
+        apply_rule(call.recorder, Tensor.masked_fill_, (target, index, value), {}, in_float32=False)
+        return
     require_plain(index)
     recorder, parts = call.recorder, split_index(require_rows(target), index)
     if parts is None:
@@ -72,7 +76,10 @@ def _setitem(call: Call, target: Any, index: Any, value: Any) -> None:
         if is_view and value.requires_grad == target.requires_grad:  # noqa: SIM102
             if _geometry(recorder.infer(operator.getitem, target, index)) == _geometry(value.like):
                 return
-        raise Unsupported("it copies logits into logits")
+        if not (all(map(is_everything, rows)) and isinstance(columns, slice)) or value.storage is target.storage:
+            raise Unsupported("it copies logits into logits")
+        recorder.assign(target, recorder.rowwise(steps.put_columns, target, columns, value, any_width=True))
+        return
     if not all(isinstance(part, (int, slice)) for part in rows):
         raise Unsupported("it writes to listed rows")
     if not all(is_everything(part) for part in rows):

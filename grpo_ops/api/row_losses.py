@@ -1,0 +1,74 @@
+"""`map_rows` and `divergence`: losses that need whole rows of logits."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from grpo_ops import _validation as validation
+from grpo_ops._torch_internals import without_dynamo
+from grpo_ops.api.logprobs import prepare_mask
+from grpo_ops.deferred.tensor import DeferredLogits
+from grpo_ops.losses.divergences import check_divergence
+from grpo_ops.ops import divergence as ops
+from grpo_ops.ops.mapping.user_code import UserFunction
+from grpo_ops.passes.user_rows import apply_to_rows
+
+
+@without_dynamo
+def map_rows(
+    fn: Callable[..., Tensor], logits: Tensor, *others: Tensor, mask: Tensor | None = None, reduction: str = "none"
+) -> Tensor:
+    """`fn` of each row of logits, a few rows at a time. The result has their leading shape, and is 0 where masked.
+
+    Args:
+        fn: Takes real `[n, V]` logits in fp32 (fp64 for fp64) and the same rows of each of `others`, and returns `[n]`
+            or `[n, k]`. It must treat each row by itself, and close over no trained tensor.
+        logits: `[..., V]`, deferred or ordinary.
+        others: More logits, or any tensors that start with the logits' leading shape. Each gets its gradient.
+        mask: `[...]` of 0 and 1. Masked rows are never computed, and may hold anything.
+        reduction: `"none"`, or the `"sum"` or `"mean"` of this call's unmasked rows. An empty mean is 0.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn is a {type(fn).__name__}; expected a function of [n, V] logits")
+    validation.require_tensor("logits", logits, validation.FLOAT_DTYPES)
+    validation.require_vocabulary("logits", logits.shape, logits.shape)
+    validation.require_reduction(reduction)
+    leading, is_logits = logits.shape[:-1], [True]
+    for number, other in enumerate(others):
+        validation.require_tensor(name := f"others[{number}]", other)
+        if isinstance(other, DeferredLogits):
+            validation.require_vocabulary(name, other.shape, logits.shape)
+        elif other.shape[: len(leading)] != leading:
+            raise ValueError(f"{name} has shape {tuple(other.shape)}; expected one that starts with {tuple(leading)}")
+        is_logits.append(other.is_floating_point() and other.shape == logits.shape)
+    function, mask = UserFunction(fn, tuple(is_logits), reduction != "none"), prepare_mask(mask, leading, logits.device)
+    return apply_to_rows(logits, function, mask, reduction, *(other.to(logits.device) for other in others))
+
+
+def divergence(
+    logits: Tensor,
+    teacher: Tensor,
+    *,
+    kind: str = "reverse_kl",
+    mix: float = 0.5,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    reduction: str = "none",
+) -> Tensor:
+    """Of each row's distribution from the teacher's, in fp32 (fp64 for fp64). Only the student gets a gradient.
+
+    Args:
+        logits: The student's `[..., V]`, deferred or ordinary.
+        teacher: The same, from a head of any hidden size.
+        kind: `"reverse_kl"` is KL(student ‖ teacher), `"forward_kl"` the other way, and `"jsd"` the generalised
+            Jensen-Shannon divergence.
+        mix: For `"jsd"`, the mixture is `(1 - mix) * student + mix * teacher`.
+        mask: `[...]` of 0 and 1. Masked rows are never computed, and give 0.
+        temperature: Divides both sides. The result is not multiplied by its square.
+        reduction: `"none"`, or the `"sum"` or `"mean"` of this call's unmasked rows. An empty mean is 0.
+    """
+    validation.require_tensor("logits", logits, validation.FLOAT_DTYPES)
+    validation.require_tensor("teacher", teacher, validation.FLOAT_DTYPES)
+    check_divergence(logits.shape, teacher.shape, kind, mix, temperature, reduction)
+    mask, teacher = prepare_mask(mask, logits.shape[:-1], logits.device), teacher.detach().to(logits.device)
+    return ops.divergence(logits, teacher, mask, kind, float(mix), float(temperature), reduction)

@@ -1,0 +1,92 @@
+"""On a GPU, eager passes over a block cost more than its GEMMs. Inductor fuses the body and its gradient there."""
+
+import threading
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_ops._modes import RandomState
+from grpo_ops.ops.mapping.definition import RowMap, as_tuple
+from grpo_ops.ops.mapping.user_code import UserFunction
+
+Body = Callable[[Sequence[Any]], Any]
+_LEAST_WIDTH = 4096  # for a narrower vocabulary, no run would win the seconds of compiling back
+_lock = threading.Lock()
+_fused: weakref.WeakKeyDictionary[RowMap, dict[Hashable, "Fused"]] = weakref.WeakKeyDictionary()
+
+
+def is_worthwhile(device: torch.device, width: int) -> bool:
+    return device.type == "cuda" and width >= _LEAST_WIDTH
+
+
+def body_for(row_map: RowMap, user: UserFunction | None, device: torch.device, width: int) -> Body:
+    if row_map.settings.route == "torch" or not is_worthwhile(device, width):
+        return row_map.body
+    function = user and getattr(user.function, "func", user.function)
+    key = device, getattr(function, "__code__", type(function))  # a lambda is a new object in each step
+    with _lock:
+        known = _fused.setdefault(row_map, {})
+        if key not in known:
+            known[key] = Fused(row_map.body)
+        return known[key]
+
+
+def _call(body: Body, arguments: Sequence[Any]) -> Any:
+    return body(arguments)
+
+
+class Fused:
+    """Before its first use with gradients and without, it must agree with the eager body."""
+
+    def __init__(self, body: Body) -> None:
+        # Dynamo keeps a few variants for each code object, so each body gets its own.
+        own = types.FunctionType(_call.__code__.replace(), _call.__globals__)
+        self._body, self._compiled = body, torch.compile(own)
+        self._checked: set[bool] = set()
+        self.works = True
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        leaves = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
+        if self.works and bool(leaves) not in self._checked:
+            self._check(arguments, leaves, tensors[0].device)
+            self._checked.add(bool(leaves))
+        return self._compiled(self._body, arguments) if self.works else self._body(arguments)
+
+    def _check(self, arguments: Sequence[Any], leaves: list[Tensor], device: torch.device) -> None:
+        with (state := RandomState(device)).replayed():
+            expected = _outcome(self._body, arguments, leaves)
+            fault = None if state.is_current() else "it draws random numbers"
+        try:
+            if fault is None:
+                found = _outcome(lambda copies: self._compiled(self._body, copies), arguments, leaves)
+                fault = None if all(map(_is_near, found, expected)) else "its results differ from the eager ones"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        if fault is not None:
+            self.works = False
+            message = f"grpo_ops: a function of the logits' rows runs unfused on {device}, which is slower: {fault}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _outcome(body: Body, arguments: Sequence[Any], leaves: list[Tensor]) -> list[Tensor]:
+    """The body may write to the arguments that need no gradient."""
+    copies = [each.clone() if isinstance(each, Tensor) and not each.requires_grad else each for each in arguments]
+    results = as_tuple(body(copies))
+    tracked = [result.sum() for result in results if result.requires_grad]
+    gradients = torch.autograd.grad(tracked, leaves, materialize_grads=True) if tracked and leaves else ()
+    return [each.detach() for each in (*results, *gradients) if each.is_floating_point()]
+
+
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    """Inductor does not round between half-precision steps, as the eager body does."""
+    finite = expected.isfinite()
+    error, size = ((each.float().where(finite, 0)).norm() for each in (found - expected, expected))
+    return bool(error <= 0.05 * size + 1e-4)

@@ -1,0 +1,108 @@
+"""`run_row_map`: the engine under autograd."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_ops._modes import refuse_forward_mode, restore, save
+from grpo_ops._torch_internals import is_traced
+from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.ops import pending
+from grpo_ops.ops.groups import HeadArgs
+from grpo_ops.ops.mapping import opaque
+from grpo_ops.ops.mapping.definition import LinearHead, RowMap, Strategy
+from grpo_ops.ops.mapping.engine import Engine, running
+from grpo_ops.ops.mapping.heads import head_args
+from grpo_ops.ops.mapping.operands import Operands, live_rows, scale_ahead, spread, unmasked
+
+
+def run_row_map(row_map: RowMap, mask: Tensor | None, reduction: str, *inputs: Any) -> Any:
+    """Rows where `mask` is 0 are never computed, and give 0. A reduction covers the others."""
+    refuse_forward_mode(*(value for value in inputs if isinstance(value, Tensor)))
+    inputs = tuple(
+        value.detach() if number in row_map.constant and isinstance(value, Tensor) else value
+        for number, value in enumerate(inputs)
+    )
+    is_tracked, is_summed = torch.is_grad_enabled(), reduction != "none"
+    wanted = [number for number, value in enumerate(inputs) if is_tracked and getattr(value, "requires_grad", False)]
+    heads = [head_args(row_map, head, inputs) for head in row_map.heads if isinstance(head, LinearHead)]
+    if is_traced(inputs[0]):
+        is_ahead = _strategy(row_map, wanted, is_summed, []) is Strategy.AHEAD
+        container, results = opaque.run_opaque(row_map, mask, is_summed, is_ahead, wanted, inputs)
+    else:
+        strategy, containers = _strategy(row_map, wanted, is_summed, heads), list[Any]()
+        results = _RowMap.apply(row_map, mask, is_summed, strategy, wanted, containers, *inputs)
+        container = containers[0]
+        for head in heads if strategy is Strategy.AHEAD else ():
+            pending.note_held_gradient(head, results[0])
+    if reduction == "mean":
+        count = max(1, inputs[0].shape[:-1].numel()) if mask is None else (mask != 0).sum().clamp(min=1)
+        results = [results[0] / count]
+    return results[0] if issubclass(container, Tensor) else container(results)
+
+
+def run_registered(key: str, mask: Tensor | None, reduction: str, *tensors: Tensor) -> Any:
+    """As a node of a graph, which can hold no `RowMap`."""
+    row_map, inputs = opaque.look_up(key, tensors)
+    return run_row_map(row_map, mask, reduction, *inputs)
+
+
+def _strategy(row_map: RowMap, wanted: list[int], is_summed: bool, heads: Sequence[HeadArgs]) -> Strategy:
+    shared = {number for number in wanted if number >= row_map.row_inputs}
+    if not wanted or row_map.underflows or (shared and row_map.settings.recompute):
+        return Strategy.RECOMPUTE
+    if not shared or (is_summed and all(map(pending.may_hold_gradient, heads))):
+        return Strategy.AHEAD
+    own = [head for head in row_map.heads if not isinstance(head, LinearHead)]
+    is_in_gemms = shared.isdisjoint(row_map.reads) and not any(
+        {head.hidden, *head.parameters} & set(wanted) for head in own
+    )
+    return Strategy.KEEP if is_in_gemms and any(map(pending.room_for_rows, heads)) else Strategy.RECOMPUTE
+
+
+class _RowMap(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        row_map: RowMap,
+        mask: Tensor | None,
+        is_summed: bool,
+        strategy: Strategy,
+        wanted: list[int],
+        containers: list[type],  # learns the type of the result
+        *inputs: Any,
+    ) -> tuple[Tensor, ...]:
+        with running(inputs[0].device):
+            operands = Operands(row_map, inputs, live_rows(inputs[0], mask), wanted)
+            mapped = Engine(operands).forward(strategy)
+            outputs = tuple(spread(each, operands, is_summed) for each in mapped.results)
+        containers.append(mapped.container)
+        ctx.row_map, ctx.is_summed, ctx.wanted, ctx.ahead = row_map, is_summed, wanted, list(operands.gradients)
+        ctx.mapped, ctx.kept = replace(mapped, results=[], kept=[]), [each[:2] for each in mapped.kept]
+        ctx.count = len(inputs)
+        stored = *operands.gradients.values(), *(each[2] for each in mapped.kept)
+        constants = [output for output in outputs if not output.is_floating_point()]
+        save(ctx, [operands.live, mapped.results[0], *inputs, *stored], constant_outputs=constants)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        live, results, *saved = restore(ctx)
+        inputs, stored, found = saved[: ctx.count], iter(saved[ctx.count :]), {}
+        ahead = {number: next(stored) for number in ctx.ahead}
+        mapped = replace(ctx.mapped, results=[results], kept=[(*each, next(stored)) for each in ctx.kept])
+        if upstream := {position: each for position, each in enumerate(gradients) if each is not None}:
+            with running(live.device):
+                operands = Operands(ctx.row_map, inputs, live, ctx.wanted)
+                is_done = mapped.strategy is Strategy.AHEAD
+                for number, gradient in ahead.items():
+                    dtype = inputs[number].dtype if is_done else accumulator_dtype(gradient.dtype)
+                    operands.gradients[number] = scale_ahead(gradient, next(iter(upstream.values())), dtype)
+                if not is_done:
+                    rows = {position: unmasked(each, operands, ctx.is_summed) for position, each in upstream.items()}
+                    Engine(operands).backward(mapped, rows)
+                found = {number: operands.gradient(number).view(inputs[number].shape) for number in ctx.wanted}
+        return *[None] * 6, *(found.get(number) for number in range(len(inputs)))

@@ -1,0 +1,84 @@
+"""A function of the user's as the last step of a body, and the ways in which one could go wrong in silence."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_ops._modes import RandomState
+from grpo_ops.kernels.head import accumulator_dtype
+
+
+@dataclass(frozen=True, eq=False)
+class UserFunction:
+    function: Callable[..., Tensor]
+    is_logits: tuple[bool, ...]  # of each argument
+    is_reduced: bool
+    is_tracked: bool = field(default_factory=torch.is_grad_enabled)  # where the user called `map_rows`
+
+    def __call__(self, *rows: Tensor) -> Tensor:
+        # Copies, to which it may write.
+        arguments = [
+            each.to(accumulator_dtype(each.dtype), copy=True) if is_logits else each
+            for each, is_logits in zip(rows, self.is_logits, strict=True)
+        ]
+        result, count = self.function(*arguments), len(rows[0])
+        if not isinstance(result, Tensor):
+            raise TypeError(f"fn returned a {type(result).__name__}; expected a tensor")
+        if result.shape[:1] != (count,) or result.ndim > (1 if self.is_reduced else 2):
+            expected = f"({count},), since it is reduced" if self.is_reduced else f"({count},) or ({count}, k)"
+            raise ValueError(f"fn returned shape {tuple(result.shape)} for {count} rows; expected {expected}")
+        return result
+
+
+def function_among(inputs: Sequence[Any]) -> UserFunction | None:
+    return next((value for value in inputs if isinstance(value, UserFunction)), None)
+
+
+def refuse_trained_closure(result: Tensor, arguments: Sequence[Any]) -> None:
+    ours, seen = {id(argument) for argument in arguments}, set()
+    pending = [torch.autograd.graph.get_gradient_edge(result).node] if result.requires_grad else []
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if (leaf := getattr(node, "variable", None)) is not None and id(leaf) not in ours:
+            raise ValueError(
+                f"fn closes over a trained tensor, or one made from it, of shape {tuple(leaf.shape)}, which would get "
+                "no gradient. Expand it to the logits' leading shape and pass it as an argument, or detach it."
+            )
+        pending += [parent for parent, _ in node.next_functions]
+
+
+def refuse_mixed_rows(body: Callable[[Sequence[Any]], Tensor], arguments: list[Any], is_rows: list[bool]) -> None:
+    """The first and the last row alone must give what they give among the others, unless the function is random."""
+    pairs = list(zip(arguments, is_rows, strict=True))
+    state = RandomState(next(each.device for each, rows in pairs if rows and each is not None))
+
+    def result_of(part: slice) -> Tensor:
+        return body([each[part].clone() if rows and each is not None else each for each, rows in pairs])
+
+    with torch.no_grad(), state.replayed():
+        together = result_of(slice(None))
+        alone = torch.cat([result_of(slice(1)), result_of(slice(-1, None))])
+        if state.is_current() and not _agree(alone, torch.cat([together[:1], together[-1:]])):
+            raise ValueError(
+                "fn gives a row another result alone than among others: it mixes rows, or draws from its own "
+                "generator. It sees a few rows at a time, so expected each result to depend on its own row only."
+            )
+
+
+def require_same_results(again: Tensor, earlier: Tensor) -> None:
+    if not _agree(again, earlier):
+        raise RuntimeError(
+            "fn gave other results when the backward pass ran it again: something that it closes over has changed. "
+            "Pass that as an argument, or bind it with functools.partial."
+        )
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    """Sums over the vocabulary round differently with the number of rows."""
+    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps) if first.is_floating_point() else 0
+    return first.shape == second.shape and torch.allclose(first, second, tolerance, tolerance, equal_nan=True)
