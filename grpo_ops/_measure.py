@@ -12,10 +12,12 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 MIB = 2**20
+Event = dict[str, Any]
 Work = Callable[[], object]
 
 
@@ -80,18 +82,25 @@ def peak_allocated(work: Work, device: torch.device) -> int:
         before = torch.accelerator.memory_allocated(device)
         work()
         return torch.accelerator.max_memory_allocated(device) - before
+    held = peak = 0
+    for event in cpu_events(work):
+        held += event["args"]["Bytes"] if event.get("name") == "[memory]" else 0
+        peak = max(peak, held)
+    return peak
+
+
+def cpu_events(work: Work) -> list[Event]:
+    """The host's trace of `work`, with shapes and allocations, in order."""
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True, acc_events=True) as profiler:
+    with torch.profiler.profile(
+        activities=activities, record_shapes=True, profile_memory=True, acc_events=True
+    ) as profiler:
         work()
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "trace.json")
         profiler.export_chrome_trace(str(path))
-        events = json.loads(path.read_text())["traceEvents"]
-    held = peak = 0
-    for event in sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"]):
-        held += event["args"]["Bytes"]
-        peak = max(peak, held)
-    return peak
+        events = json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]
+    return sorted((event for event in events if "ts" in event), key=lambda event: event["ts"])
 
 
 def describe_hardware(device: torch.device) -> str:

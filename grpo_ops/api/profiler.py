@@ -14,6 +14,7 @@ import torch
 
 from grpo_ops._stored import stored_as
 from grpo_ops._torch_internals import profiler_is_running
+from grpo_ops.api.breakdown import costs_by_phase, format_costs
 from grpo_ops.kernels.phases import PHASE_PREFIX
 
 # torch-tb-profiler links a kernel to the operator that launched it through events of the category "runtime".
@@ -22,10 +23,11 @@ _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
 
 @stored_as("grpo_ops.tracing.profile")
 @contextlib.contextmanager
-def profile(directory: str | os.PathLike[str]) -> Iterator[Path]:
+def profile(directory: str | os.PathLike[str], *, table: bool = False) -> Iterator[Path]:
     """Traces the block, with shapes and memory, and writes one new file in `directory`, also after an exception.
 
-    Yields the file's path. The ops appear as `grpo_ops::<op>`, and their phases as `grpo_ops/<phase>`.
+    Yields the file's path. The ops appear as `grpo_ops::<op>`, and their phases as `grpo_ops/<phase>`. With
+    `table`, it then prints each phase's time, as `grpo-ops profile` does.
     """
     if profiler_is_running():
         raise RuntimeError("A profiler is already running; grpo_ops.profile cannot be nested in it")
@@ -36,9 +38,13 @@ def profile(directory: str | os.PathLike[str]) -> Iterator[Path]:
     activities = torch.profiler.supported_activities()
     profiler = torch.profiler.profile(activities=activities, record_shapes=True, profile_memory=True, acc_events=True)
     profiler.start()
+    start = time.perf_counter()
     try:
         yield path
+        if table and torch.accelerator.is_available():
+            torch.accelerator.synchronize()
     finally:
+        seconds = time.perf_counter() - start
         profiler.stop()
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, "trace")
@@ -47,11 +53,13 @@ def profile(directory: str | os.PathLike[str]) -> Iterator[Path]:
             adapt_for_tensorboard(trace["traceEvents"])
             draft.write_text(json.dumps(trace))
             draft.replace(path)  # a running TensorBoard never sees half a file
+    if table:
+        print(format_costs(costs_by_phase(trace["traceEvents"]), seconds))
 
 
 def adapt_for_tensorboard(events: list[dict[str, Any]]) -> None:
     for event in events:
         if event.get("cat") in _LAUNCH_CATEGORIES:
             event["cat"] = "runtime"
-        elif event.get("cat") == "user_annotation" and event["name"].startswith(PHASE_PREFIX):
+        elif event.get("cat") == "user_annotation" and event["name"].startswith((PHASE_PREFIX, "grpo_ops::")):
             event["cat"] = "cpu_op"  # its operator view leaves annotations out

@@ -11,7 +11,7 @@ from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.losses.divergences import check_divergence
 from grpo_ops.ops import divergence as ops
 from grpo_ops.ops.mapping.user_code import UserFunction
-from grpo_ops.passes.user_rows import apply_to_rows
+from grpo_ops.passes import user_rows
 
 
 @without_dynamo
@@ -42,7 +42,7 @@ def map_rows(
             raise ValueError(f"{name} has shape {tuple(other.shape)}; expected one that starts with {tuple(leading)}")
         is_logits.append(other.is_floating_point() and other.shape == logits.shape)
     function, mask = UserFunction(fn, tuple(is_logits), reduction != "none"), prepare_mask(mask, leading, logits.device)
-    return apply_to_rows(logits, function, mask, reduction, *(other.to(logits.device) for other in others))
+    return user_rows.map_rows(logits, function, mask, reduction, *(other.to(logits.device) for other in others))
 
 
 def divergence(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from grpo_ops.cli.support import CommandError, import_extra, loading, positive_int
-from grpo_ops.model.explanation import Explanation, explain, with_batch
+from grpo_ops.cli.support import CommandError, model_without_weights, positive_int
+from grpo_ops.model.explanation import Explanation, explain_forward, with_batch
 
 _READS = (Tensor.__bool__, Tensor.__int__, Tensor.__contains__, Tensor.item, Tensor.tolist)
 
@@ -34,17 +34,13 @@ def explain_without_weights(model: nn.Module) -> Explanation:
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")  # type: ignore[operator]
     with _AnyValue():
-        return explain(model, input_ids=torch.zeros((2, 8), dtype=torch.long, device="meta"), use_cache=False)
+        return explain_forward(
+            model, {"input_ids": torch.zeros((2, 8), dtype=torch.long, device="meta"), "use_cache": False}
+        )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    transformers = import_extra("transformers", "transformers")
-    with loading(arguments.model):
-        config = transformers.AutoConfig.from_pretrained(arguments.model)
-        has_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        auto = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
-            model = auto.from_config(config).eval()
+    model = model_without_weights(arguments.model)
     try:
         report = explain_without_weights(model)
     except (RuntimeError, ValueError, TypeError) as error:

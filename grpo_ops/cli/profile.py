@@ -10,7 +10,7 @@ from torch import Tensor
 
 import grpo_ops
 from grpo_ops._measure import MIB, Work, describe_hardware, peak_memory, time_interleaved, time_once
-from grpo_ops.cli.breakdown import Cost, costs_by_phase
+from grpo_ops.api.breakdown import costs_by_phase, format_costs
 from grpo_ops.cli.support import CommandError, import_extra, loading, positive_int
 from grpo_ops.cli.workload import DTYPES, SampleBatch, Workload, add_workload_arguments, bare_products, read_workload
 from grpo_ops.kernels.options import KernelOptions
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     op_seconds = sum(cost.total for cost in costs.values())
 
     print(f"{workload} on {describe_hardware(device)}\n")
-    _print_costs(costs, traced_seconds)
+    print(format_costs(costs, traced_seconds))
     print(f"\nStep, untraced  {seconds * 1e3:.1f} ms, or {seconds / bare_seconds:.2f} bare products")
     print(f"Work counted    {flops / workload.product_flops:.3f} products of 2*N*V*H FLOPs")
     print(
@@ -77,15 +77,6 @@ def _skipped(workload: Workload, batch: SampleBatch) -> str:
     if workload.head == "no-grad":
         return text
     return f"{text}; {int(batch.mask[batch.advantages == 0].sum())} more scored without a gradient (zero advantage)"
-
-
-def _print_costs(costs: dict[str, Cost], seconds: float) -> None:
-    outside = Cost(max(0.0, seconds - sum(cost.total for cost in costs.values())))
-    whole = Cost(seconds, sum(cost.products for cost in costs.values()))
-    print(f"{'Phase':<18}{'Calls':>7}{'GEMM ms':>10}{'Rest ms':>10}{'Share':>8}")
-    for name, cost in {**costs, "outside the ops": outside, "traced step": whole}.items():
-        times = f"{cost.products * 1e3:>10.1f}{(cost.total - cost.products) * 1e3:>10.1f}"
-        print(f"{name:<18}{cost.calls or '':>7}{times}{cost.total / seconds:>8.0%}")
 
 
 def _model_step(

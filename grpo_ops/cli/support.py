@@ -34,6 +34,16 @@ def loading(model: str) -> Iterator[None]:
         raise CommandError(f"cannot load the model {model!r}: {reason}") from error
 
 
+def model_without_weights(name: str) -> torch.nn.Module:
+    transformers = import_extra("transformers", "transformers")
+    with loading(name):
+        config = transformers.AutoConfig.from_pretrained(name)
+        has_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            return auto.from_config(config).eval()
+
+
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")

@@ -10,25 +10,30 @@ import torch
 
 from grpo_ops._measure import MIB, Timing, describe_hardware, peak_memory, time_interleaved
 from grpo_ops._settings import encode
-from grpo_ops.cli.support import CommandError
+from grpo_ops.cli.support import CommandError, model_without_weights
 from grpo_ops.cli.workload import DTYPES, Inputs, Workload, add_workload_arguments, read_workload
 from grpo_ops.kernels.choice import obstacle
 from grpo_ops.kernels.options import KernelOptions
+from grpo_ops.model.capture import find_head
 
 _CPU_TILES = {"column_tile": (512, 1024, 2048, 4096, 8192), "row_tile": (128, 256, 512, 1024, 2048)}
 _DEVICE_TILES = {"column_tile": (4096, 16384, 32768, 65536, 2**20), "row_tile": (1024, 2048, 4096, 8192, 16384)}
 _LEAST_GAIN = 0.02
+_FINAL_ROUNDS = 7  # of two equal variants, one wins with every run by chance once in 3,432 times
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workload_arguments(parser)
-    parser.add_argument("--json", type=Path, help="also write the result to this file")
+    parser.add_argument("--model", help="take H and V from this model's config")
+    parser.add_argument("--json", type=Path, help="also write the workload, the options and their times to this file")
 
 
 def run(arguments: argparse.Namespace) -> int:
     workload, device, start = read_workload(arguments)
     if arguments.json is not None and not arguments.json.parent.is_dir():
         raise CommandError(f"--json is {arguments.json}, whose folder does not exist")
+    if arguments.model is not None:
+        workload = _shaped_like(arguments.model, workload)
     inputs, best = workload.make_inputs(device), start
     print(f"{workload} on {describe_hardware(device)}")
     # One field at a time: a full grid would take ten times as long.
@@ -38,8 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
             best = _winner(timings, best)
 
     # The fastest of many is partly the luckiest, so it has to win once more.
-    timings = _race("final", inputs, [start, best], arguments.rounds)
-    best = _winner(timings, start)
+    timings = _race("final", inputs, [start, best], max(arguments.rounds, _FINAL_ROUNDS))
+    if start in timings and best != start and not _is_clear_gain(timings.get(best), timings[start]):
+        print("\nThat difference is within the noise of this machine.")
+        best = start
+    best = best if best in timings else start
     peak = peak_memory(inputs.step(best), device)
     print(f"\nBest: {timings[best].median * 1e3:.1f} ms and {peak / MIB:,.0f} MiB")
     if best != start and start in timings:
@@ -49,6 +57,13 @@ def run(arguments: argparse.Namespace) -> int:
         result = {"workload": asdict(workload), "options": asdict(best), "seconds": timings[best].samples}
         arguments.json.write_text(json.dumps(result, indent=1))
     return 0
+
+
+def _shaped_like(name: str, workload: Workload) -> Workload:
+    if (head := find_head(model_without_weights(name))) is None or getattr(head, "weight", torch.empty(0)).ndim != 2:
+        raise CommandError(f"the head of {name!r} is no linear layer; give --hidden and --vocabulary")
+    vocabulary, hidden = head.get_parameter("weight").shape
+    return replace(workload, vocabulary=vocabulary, hidden=hidden)
 
 
 def _candidates(
@@ -101,6 +116,13 @@ def _winner(timings: dict[KernelOptions, Timing], incumbent: KernelOptions) -> K
     if incumbent in timings and timings[fastest].median > timings[incumbent].median * (1 - _LEAST_GAIN):
         return incumbent
     return fastest
+
+
+def _is_clear_gain(challenger: Timing | None, incumbent: Timing) -> bool:
+    """Its slowest run beats the other's fastest."""
+    if challenger is None or challenger.median > incumbent.median * (1 - _LEAST_GAIN):
+        return False
+    return max(challenger.samples) < min(incumbent.samples)
 
 
 def _source(options: KernelOptions) -> str:

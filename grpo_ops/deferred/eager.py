@@ -15,7 +15,7 @@ from grpo_ops._modes import ordinary_tensors, without_autocast
 from grpo_ops._nested import map_nested
 from grpo_ops._settings import decode
 from grpo_ops._torch_internals import is_plain, without_data
-from grpo_ops.deferred import loops
+from grpo_ops.deferred import loops, uses
 from grpo_ops.deferred.autograd import anchor
 from grpo_ops.deferred.shapes import call_on_meta
 from grpo_ops.deferred.staleness import Root
@@ -33,8 +33,10 @@ _INDEXING = (steps.index_rows, steps.take_columns, steps.put_columns, operator.g
 class EagerRecorder(Recorder):
     """Serves one call. `device` is the one that the logits report; the work is done on the first head's."""
 
-    def __init__(self, roots: tuple[Root, ...], handles: list[Tensor], device: torch.device) -> None:
-        self.operation = ""  # the user's, for reports
+    def __init__(
+        self, roots: tuple[Root, ...], handles: list[Tensor], device: torch.device, operation: str = ""
+    ) -> None:
+        self.operation = operation  # the user's, for reports
         self.roots, self.handles, self.device = roots, handles, device
         self.grad_enabled = torch.is_grad_enabled()
         self._home = roots[0].hidden.device
@@ -68,7 +70,7 @@ class EagerRecorder(Recorder):
 
     def evaluate(self, expression: Expression) -> Any:
         with self._reading(), torch.set_grad_enabled(self.grad_enabled and expression.tracked):
-            program, result = self._run(expression)
+            program, result = self._watched(expression, lambda: self._run(expression))
 
         def own(part: Tensor) -> Tensor:
             """Callers may write to a result, so it is neither a shared sweep's memory nor a view."""
@@ -99,8 +101,12 @@ class EagerRecorder(Recorder):
                 tokens = torch.full(row.shape[:-1], column, device=self._home)
                 return self.consume(steps.pick, row, tokens, None, dtype=row.dtype)
         with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad), self._reading():
-            structure, inputs = flatten(logits.expression())
-            return program_for(structure).run([anchor(value, self.handles) for value in inputs]).to(logits.device)
+            structure, inputs = flatten(expression := logits.expression())
+            inputs = [anchor(value, self.handles) for value in inputs]
+            return self._watched(expression, lambda: program_for(structure).run(inputs)).to(logits.device)
+
+    def _watched(self, expression: Expression, work: Callable[[], Any]) -> Any:
+        return uses.watched(self.operation, self.roots[0], expression, self.handles, work)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)

@@ -39,7 +39,7 @@ def call_materialised(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     for tensor in tensors:
         if tensor._logits.storage not in built and id(tensor) not in copies:
             _report(tensor, tensor._logits, operation, reason)
-            copies[id(tensor)] = recorder_for([tensor]).materialise(tensor._logits)
+            copies[id(tensor)] = recorder_for([tensor], operation).materialise(tensor._logits)
 
     def values(value: Any) -> Any:
         if not isinstance(value, DeferredBase):
@@ -101,7 +101,7 @@ def materialise(tensor: DeferredBase, operation: str, reason: str) -> None:
         handles = [*group.handles, *(handle for alias in state.aliases_of(group) for handle in alias._handles)]
         # A checkpoint that was handed the logits finds them materialised in its second run.
         with contextlib.nullcontext() if current_region() in (None, group.region) else outside_any_region():
-            dense = EagerRecorder(group.roots, handles, whole.device).materialise(whole)
+            dense = EagerRecorder(group.roots, handles, whole.device, operation).materialise(whole)
         if dense.stride() != whole.like.stride():  # the views were recorded for those strides
             with torch.inference_mode(False), torch.enable_grad():
                 dense = dense.new_empty_strided(dense.shape, whole.like.stride()).copy_(dense)
@@ -137,7 +137,7 @@ def account_for_node(tensor: DeferredBase, operation: str) -> None:
             values = real_tensor(tensor).detach()
         else:
             _report(tensor, logits, operation, f"{node.name()} needs their gradient")
-            values = recorder_for([tensor]).materialise(replace(logits, cut=True))
+            values = recorder_for([tensor], operation).materialise(replace(logits, cut=True))
         dense = autograd.Surrogate.apply(tensor, values)
     with group_of(tensor).lock:  # it is no longer a view of anything
         group_of(tensor).aliases = [alias for alias in group_of(tensor).aliases if alias() is not tensor]

@@ -20,9 +20,7 @@ class Reporter:
     warned: set[tuple[str, str, int]] = field(default_factory=set)
 
     def report(self, operation: str, reason: str) -> None:
-        frame, level = sys._getframe(), 1
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):  # find the user's line
-            frame, level = frame.f_back, level + 1
+        frame, level = users_line()
         place = operation, frame.f_code.co_filename, frame.f_lineno
         message = f"grpo_ops: `{operation}` at {place[1]}:{place[2]} builds the logits in full, because {reason}"
         advice = _advice(frame)
@@ -48,6 +46,23 @@ class Reporter:
 class Silent(Reporter):
     def report(self, operation: str, reason: str) -> None:
         pass
+
+
+class Collecting(Reporter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reasons: list[str] = []
+
+    def report(self, operation: str, reason: str) -> None:
+        self.reasons.append(f"`{operation}` builds them, because {reason}.")
+
+
+def users_line() -> tuple[FrameType, int]:
+    """The nearest frame outside torch and this library, and its `stacklevel` for the caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    return frame, level
 
 
 def _advice(frame: FrameType | None) -> str:

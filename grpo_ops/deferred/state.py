@@ -148,9 +148,9 @@ def own_node(tensor: Any) -> Any:
         return tensor.grad_fn
 
 
-def recorder_for(tensors: Sequence[DeferredBase]) -> EagerRecorder:
+def recorder_for(tensors: Sequence[DeferredBase], operation: str = "") -> EagerRecorder:
     handles = [handle for tensor in tensors if tensor._logits.requires_grad for handle in tensor._handles]
-    return EagerRecorder(roots_of(tensors), handles, tensors[0]._logits.device)
+    return EagerRecorder(roots_of(tensors), handles, tensors[0]._logits.device, operation)
 
 
 def roots_of(tensors: Sequence[DeferredBase]) -> tuple[Root, ...]:

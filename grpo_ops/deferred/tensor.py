@@ -90,7 +90,9 @@ class DeferredLogits(DeferredBase):
             or self._logits.computed.numel() <= 64
             or (self.numel() <= 64 and is_narrow_part(self))
         ):
-            return repr(real_tensor(self) if is_materialised(self) else recorder_for([self]).materialise(self._logits))
+            return repr(
+                real_tensor(self) if is_materialised(self) else recorder_for([self], "repr").materialise(self._logits)
+            )
         return f"DeferredLogits(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self, specification: str) -> str:
@@ -128,8 +130,7 @@ def _is_untraceable(arguments: list[Any], is_fullgraph: bool) -> bool:
 
 
 def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[DeferredBase]) -> Any:
-    recorder, known = recorder_for(tensors), {tensor._logits: tensor for tensor in tensors}
-    recorder.operation = calls.name_of(function)
+    recorder, known = recorder_for(tensors, calls.name_of(function)), {tensor._logits: tensor for tensor in tensors}
     if any(is_materialised(tensor) for tensor in tensors) and writes_in_place(function, kwargs):
         raise Unsupported("they have been built")
     before = {logits.storage: logits.storage.expression for logits in known}

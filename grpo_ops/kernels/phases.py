@@ -10,14 +10,16 @@ PHASE_PREFIX = "grpo_ops/"
 
 
 class _Tally(threading.local):
-    flops = 0
+    flops = 0  # of this thread's latest op
+    total = 0
 
 
-tally = _Tally()  # of this thread's latest op
+tally = _Tally()
 
 
 def phase(name: str, rows: int, columns: int, depth: int) -> record_function:
     tally.flops += 2 * rows * columns * depth
+    tally.total += 2 * rows * columns * depth
     return record_function(PHASE_PREFIX + name)
 
 

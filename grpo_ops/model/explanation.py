@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from grpo_ops._stored import stored_as
-from grpo_ops.deferred.reporting import Reporter
+from grpo_ops.deferred.reporting import Collecting
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.model.compile import language_model
 from grpo_ops.model.interception import ForwardPass, intercepting
 from grpo_ops.model.overrides import STATE
+from grpo_ops.model.step_costs import StepExplanation, explain_step
 from grpo_ops.model.tied import head_or_tied
 from grpo_ops.ops import public
 from grpo_ops.ops.mapping.definition import RowMap
@@ -71,27 +72,28 @@ class Explanation:
         )
 
 
-class _Collecting(Reporter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.reasons: list[str] = []
-
-    def report(self, operation: str, reason: str) -> None:
-        self.reasons.append(f"`{operation}` builds them, because {reason}.")
-
-
 @stored_as("grpo_ops.compilation.explain.explain")
-def explain(model: nn.Module, **inputs: Any) -> Explanation:
-    """Runs `model(**inputs)` once, and reports what `selective_log_softmax` would do with its logits.
+def explain(model: nn.Module, step: Any = None, **inputs: Any) -> Explanation | StepExplanation:
+    """Reports what becomes of a model's logits. The model need not be compiled, and stays as it is in that.
 
-    The model need not be compiled, and is left as it was. Without inputs it gets a few token ids.
+    With `step`, a function without arguments that runs the model, the loss and the backward pass, it runs that once,
+    and lists each use of the logits with its route, GEMMs and memory. Otherwise it runs `model(**inputs)`, by default
+    on a few token ids, and shows what `selective_log_softmax` would do with the logits.
     """
+    if callable(step):
+        if inputs:
+            raise ValueError(f"step is given with {', '.join(inputs)}; expected either a step or the model's inputs")
+        return explain_step(language_model(model), step)
+    return explain_forward(model, inputs if step is None else inputs | {"step": step})  # an input of that name
+
+
+def explain_forward(model: nn.Module, inputs: dict[str, Any]) -> Explanation:
     target = language_model(model)
     head = head_or_tied(target)
     assert head is not None
     if not inputs:
         inputs = {"input_ids": torch.zeros((2, 8), dtype=torch.long, device=next(target.parameters()).device)}
-    reporter, options = _Collecting(), vars(target)[STATE].options if STATE in vars(target) else ""
+    reporter, options = Collecting(), vars(target)[STATE].options if STATE in vars(target) else ""
     devices = list({parameter.device.index for parameter in target.parameters() if parameter.is_cuda})
     with (
         torch.no_grad(),

@@ -40,7 +40,7 @@ def linear_divergence(
     if any(side.shard is not None for side in sides):
         raise ValueError("shard is given; expected whole heads. grpo_ops.divergence takes those that are split.")
     shapes = [(*side.hidden.shape[:-1], side.weight.shape[0]) for side in sides]
-    check_divergence(*shapes, kind, mix, temperature, reduction)
+    check_divergence(shapes[0], shapes[1], kind, mix, temperature, reduction)
     forms = tuple((side.bias is not None, side.adapter is not None, side.gemm_dtype) for side in sides)
     inputs = [head.hidden, teacher.hidden, kind, mix, temperature]
     for side in sides:

@@ -144,7 +144,7 @@ class _MapBuilder:
 
     def _trained_leaves(self) -> set[Any]:
         """Those from which a gradient can flow to the consumer."""
-        reached, pending = set(), [self._consumer]
+        reached, pending = set[Any](), [self._consumer]
         while pending:
             term = pending.pop()
             if term.function is not steps.detach and (term.step.dtype is None or term.step.dtype.is_floating_point):

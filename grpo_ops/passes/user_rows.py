@@ -17,9 +17,9 @@ from grpo_ops.passes.recorder import Logits
 from grpo_ops.passes.rules.registry import Call, rule
 
 
-def apply_to_rows(logits: Any, function: UserFunction, mask: Tensor | None, reduction: str, *others: Any) -> Tensor:
+def map_rows(logits: Any, function: UserFunction, mask: Tensor | None, reduction: str, *others: Any) -> Tensor:
     if has_torch_function(rows := (logits, *others)):
-        return handle_torch_function(apply_to_rows, rows, logits, function, mask, reduction, *others)
+        return handle_torch_function(map_rows, rows, logits, function, mask, reduction, *others)
     return run_row_map(_of_ordinary(len(rows)), mask, reduction, *rows, function)
 
 
@@ -32,7 +32,7 @@ def _call_last(inputs: Sequence[Any]) -> Tensor:
     return inputs[-1](*inputs[:-1])
 
 
-@rule(apply_to_rows)
+@rule(map_rows)
 def _record(call: Call, logits: Any, function: UserFunction, mask: Tensor | None, reduction: str, *others: Any) -> Any:
     first, *rest = (Role.LOGITS if isinstance(each, Logits) else Role.ROW for each in (logits, *others))
     roles = first, Role.SHARED, Role.ROW, Role.SHARED, *rest

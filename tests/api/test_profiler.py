@@ -6,8 +6,8 @@ from torch_tb_profiler import consts
 from torch_tb_profiler.profiler.data import RunProfileData
 
 import grpo_ops
+from grpo_ops.api.breakdown import BETWEEN_PHASES, Cost, costs_by_phase
 from grpo_ops.api.profiler import adapt_for_tensorboard
-from grpo_ops.cli.breakdown import BETWEEN_PHASES, Cost, costs_by_phase
 from grpo_ops.cli.workload import Workload
 
 
@@ -88,3 +88,15 @@ def test_kernels_belong_to_the_phase_that_launched_them():
     assert in_microseconds(costs_by_phase(events)) == expected
     run = RunProfileData.from_json("worker", None, {"traceEvents": events})
     assert next(op for op in run.op_list_groupby_name if op.name == "grpo_ops/score").device_duration == 4030
+
+
+def test_the_table_of_any_step(tmp_path, capsys):
+    hidden, weight = torch.randn(6, 8, requires_grad=True), torch.randn(300, 8, requires_grad=True)
+    with grpo_ops.profile(tmp_path, table=True):
+        logits = grpo_ops.defer_logits(hidden, weight)
+        grpo_ops.divergence(logits, logits * 2).sum().backward()
+    lines = {line[:18].strip(): line[18:].split() for line in capsys.readouterr().out.splitlines()}
+    calls = {name: lines[name][0] for name in ("score", "row_function", "hidden_gradient", "weight_gradient")}
+    assert calls == {"score": "2", "row_function": "1", "hidden_gradient": "1", "weight_gradient": "1"}
+    assert float(lines["between phases"][1]) > 0
+    assert lines["traced step"][-1] == "100%"

@@ -58,6 +58,21 @@ def test_tune_keeps_the_defaults_against_noise(monkeypatch, capsys):
     assert tuned(capsys) == grpo_ops.KernelOptions()
 
 
+def test_tune_claims_no_gain_whose_runs_overlap_the_defaults(monkeypatch, capsys):
+    def timings(steps, *_, rounds, **__):
+        return {name: Timing((0.8 if "tile" in name else 1.0,) * rounds + (0.9,)) for name in steps}
+
+    monkeypatch.setattr(tune, "time_interleaved", timings)
+    assert tuned(capsys, "--rounds=2") == grpo_ops.KernelOptions()
+
+
+def test_tune_takes_the_shape_from_a_config(monkeypatch, capsys, tmp_path):
+    pretend(monkeypatch, lambda source: 1)
+    LlamaConfig(vocab_size=99, hidden_size=32, num_hidden_layers=1).save_pretrained(tmp_path)
+    assert main(["tune", "--tokens=32", f"--model={tmp_path}"]) == 0
+    assert "N=32, H=32, V=99" in capsys.readouterr().out
+
+
 def test_tune_recomputes_where_the_bound_holds_no_whole_row(monkeypatch, capsys):
     monkeypatch.setattr(tune, "_CPU_TILES", {"column_tile": (), "row_tile": ()})
     options = tuned(capsys, "--tokens=8", "--hidden=1", "--vocabulary=270000", "--head=trainable", "--workspace-mib=1")

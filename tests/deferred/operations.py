@@ -153,6 +153,25 @@ OPERATIONS = {
         [without_grad, lambda use: use][n % 2](torch.logsumexp)(x, -1)
         + x.log_softmax(-1).gather(-1, ids(x, n // 2, 1))[..., 0]
     ),
+    "map_rows": lambda x, y, n: grpo_ops.map_rows(
+        [lambda a, b: (a.sin() * b).sum(-1), lambda a, b: (a * b)[:, :2], lambda a, b: a.logsumexp(-1)][n % 3],
+        x,
+        y,
+        mask=None if n % 2 else noise(x.shape[:-1], n, x) > 0.8,
+        reduction=["none", "none", "sum", "mean"][n % 4],
+    ),
+    "divergence": lambda x, y, n: grpo_ops.divergence(
+        x, y, kind=["reverse_kl", "forward_kl", "jsd"][n % 3], reduction=["none", "mean"][n % 2]
+    ),
+    "decomposed": lambda x, y, n: [
+        lambda: F.kl_div(x.log_softmax(-1), y.log_softmax(-1), reduction=["none", "sum"][n % 2], log_target=True),
+        lambda: F.mse_loss(x, y),
+        lambda: torch.stack([x, y], dim(x, n)).logsumexp(dim(x, n)),
+        lambda: x.flip(dim(x, n)),
+        lambda: F.pad(x, (1, 0)),
+        lambda: x.expand_as(y),
+        lambda: torch.cat([x, y[..., :2]], -1),
+    ][n % 7](),
     "loss": lambda x, y, n: grpo_ops.grpo_loss(x, ids(x, n), noise(x.shape[:1], n, x) - 1).loss,
     "support": lambda x, y, n: grpo_ops.selective_log_softmax(x, ids(x, n), support=ids(x, n + 1, 2)),
     "build": lambda x, y, n: x.roll(1, 0),

@@ -24,7 +24,7 @@ from tests.observe import cpu_work
 pytestmark = pytest.mark.slow
 
 
-class _ZeroTrainer(Trainer):
+class ZeroTrainer(Trainer):
     def __init__(self, model, stage, *, micro_batches=1, loss=None):
         super().__init__(model, micro_batches=micro_batches, loss=loss)
         config = zero_config(stage, gradient_accumulation_steps=micro_batches)
@@ -56,14 +56,14 @@ class _ZeroTrainer(Trainer):
 def test_zero(stage, settings, loss, idle, micro_batches):
     model = build(**settings)
     reference = Reference(model)
-    trainer = _ZeroTrainer(grpo_ops.compile(model, strict=True), stage, micro_batches=micro_batches, loss=loss)
+    trainer = ZeroTrainer(grpo_ops.compile(model, strict=True), stage, micro_batches=micro_batches, loss=loss)
     assert_trains_alike(trainer, reference, idle)
 
 
 @on_ranks(2)
 def test_zero_3_neither_copies_the_head_nor_makes_a_dense_gradient():
     model, gathered = build(frozen_head=True, vocabulary=20011), []
-    trainer, batch = _ZeroTrainer(model, 3), batch_of(0)
+    trainer, batch = ZeroTrainer(model, 3), batch_of(0)
     grpo_ops.compile(trainer.model, strict=True, options=grpo_ops.KernelOptions(column_tile=512))
     model.lm_head.register_forward_pre_hook(lambda head, _: gathered.append(head.weight.data_ptr()))
     logits = trainer.logits(batch)
@@ -79,7 +79,7 @@ def test_zero_3_neither_copies_the_head_nor_makes_a_dense_gradient():
 @pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(2)
 def test_logits_kept_across_a_step_are_refused(stage):
-    trainer, batch = _ZeroTrainer(grpo_ops.compile(build()), stage), batch_of(0)
+    trainer, batch = ZeroTrainer(grpo_ops.compile(build()), stage), batch_of(0)
     with torch.no_grad():
         old = trainer.logits(batch)
     trainer.train(batch)
@@ -89,7 +89,7 @@ def test_logits_kept_across_a_step_are_refused(stage):
 
 @on_ranks(2)
 def test_a_backward_pass_that_would_miss_the_accumulation_factor_is_refused():
-    trainer, batch = _ZeroTrainer(grpo_ops.compile(build()), 2, micro_batches=2), batch_of(0)
+    trainer, batch = ZeroTrainer(grpo_ops.compile(build()), 2, micro_batches=2), batch_of(0)
     with pytest.raises(RuntimeError, match=r"engine\.backward\(loss\)"):
         fused_loss(trainer.logits(batch), batch, 1).backward()
 

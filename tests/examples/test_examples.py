@@ -12,7 +12,13 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.parametrize(
     ("script", "model_type"),
-    [("loop", "llama"), ("custom_loss", "llama"), ("trl_trainer", "llama"), ("vision_language", "vlm:qwen2_vl")],
+    [
+        ("loop", "llama"),
+        ("custom_loss", "llama"),
+        ("distillation", "llama"),
+        ("trl_trainer", "llama"),
+        ("vision_language", "vlm:qwen2_vl"),
+    ],
 )
 def test_example_trains_its_adapters(script, model_type, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -27,8 +27,8 @@ def is_worthwhile(device: torch.device, width: int) -> bool:
 def body_for(row_map: RowMap, user: UserFunction | None, device: torch.device, width: int) -> Body:
     if row_map.settings.route == "torch" or not is_worthwhile(device, width):
         return row_map.body
-    function = user and getattr(user.function, "func", user.function)
-    key = device, getattr(function, "__code__", type(function))  # a lambda is a new object in each step
+    function = None if user is None else getattr(user.function, "func", user.function)
+    key: Any = device, getattr(function, "__code__", type(function))  # a lambda is a new object in each step
     with _lock:
         known = _fused.setdefault(row_map, {})
         if key not in known:

@@ -129,7 +129,7 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     inputs, by_input = look_up(ctx.key, tensors)[1], {}
     if upstream and found:
         factor = next(iter(upstream.values()))
-        found = [scale_ahead(each, factor, inputs[n].dtype) for n, each in zip(ctx.wanted, found, strict=True)]
+        found = [scale_ahead(each, factor, mask, inputs[n].dtype) for n, each in zip(ctx.wanted, found, strict=True)]
     elif upstream:
         arguments = ctx.key, ctx.is_summed, ctx.wanted, list(upstream), list(upstream.values())
         found = row_map_sweep_backward(tensors, mask, *arguments)

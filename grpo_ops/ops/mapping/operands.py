@@ -11,6 +11,7 @@ from grpo_ops._modes import scale_gradient
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.workspace import prefer_huge_pages
 from grpo_ops.ops.checks import check_mask
+from grpo_ops.ops.groups import zero_where_masked
 from grpo_ops.ops.mapping.definition import RowMap
 
 
@@ -81,9 +82,10 @@ def unmasked(gradient: Tensor, operands: Operands, is_summed: bool) -> Tensor:
     return flat.index_select(0, operands.live)
 
 
-def scale_ahead(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
-    """One that was taken for an upstream gradient of ones. A row that gets 0, as a masked one may get NaN, stays 0."""
+def scale_ahead(gradient: Tensor, upstream: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """One that was taken for an upstream gradient of ones. A row that nothing uses gets 0, even if it holds NaN."""
     if upstream.ndim == 0:
         return scale_gradient(gradient, upstream, dtype)
-    factor = upstream.reshape(gradient.shape[0], *[1] * (gradient.ndim - 1))
-    return (gradient * factor).masked_fill((factor == 0) | (gradient == 0), 0).to(dtype)
+    shape = gradient.shape[0], *[1] * (gradient.ndim - 1)
+    factor = zero_where_masked(upstream.reshape(shape), None if mask is None else mask.reshape(shape))
+    return scale_gradient(gradient, factor, dtype).masked_fill_(factor == 0, 0)

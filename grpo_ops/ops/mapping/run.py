@@ -41,7 +41,7 @@ def run_row_map(row_map: RowMap, mask: Tensor | None, reduction: str, *inputs: A
     if reduction == "mean":
         count = max(1, inputs[0].shape[:-1].numel()) if mask is None else (mask != 0).sum().clamp(min=1)
         results = [results[0] / count]
-    return results[0] if issubclass(container, Tensor) else container(results)
+    return results[0] if issubclass(container, Tensor) else container(results)  # type: ignore[call-arg]
 
 
 def run_registered(key: str, mask: Tensor | None, reduction: str, *tensors: Tensor) -> Any:
@@ -85,12 +85,16 @@ class _RowMap(torch.autograd.Function):
         ctx.count = len(inputs)
         stored = *operands.gradients.values(), *(each[2] for each in mapped.kept)
         constants = [output for output in outputs if not output.is_floating_point()]
-        save(ctx, [operands.live, mapped.results[0], *inputs, *stored], constant_outputs=constants)
+        save(
+            ctx,
+            [operands.live, None if mask is None else mask != 0, mapped.results[0], *inputs, *stored],
+            constant_outputs=constants,
+        )
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        live, results, *saved = restore(ctx)
+        live, mask, results, *saved = restore(ctx)
         inputs, stored, found = saved[: ctx.count], iter(saved[ctx.count :]), {}
         ahead = {number: next(stored) for number in ctx.ahead}
         mapped = replace(ctx.mapped, results=[results], kept=[(*each, next(stored)) for each in ctx.kept])
@@ -100,7 +104,7 @@ class _RowMap(torch.autograd.Function):
                 is_done = mapped.strategy is Strategy.AHEAD
                 for number, gradient in ahead.items():
                     dtype = inputs[number].dtype if is_done else accumulator_dtype(gradient.dtype)
-                    operands.gradients[number] = scale_ahead(gradient, next(iter(upstream.values())), dtype)
+                    operands.gradients[number] = scale_ahead(gradient, next(iter(upstream.values())), mask, dtype)
                 if not is_done:
                     rows = {position: unmasked(each, operands, ctx.is_summed) for position, each in upstream.items()}
                     Engine(operands).backward(mapped, rows)

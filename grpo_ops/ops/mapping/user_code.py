@@ -39,7 +39,7 @@ def function_among(inputs: Sequence[Any]) -> UserFunction | None:
 
 def refuse_trained_closure(result: Tensor, arguments: Sequence[Any]) -> None:
     ours, seen = {id(argument) for argument in arguments}, set()
-    pending = [torch.autograd.graph.get_gradient_edge(result).node] if result.requires_grad else []
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(result).node] if result.requires_grad else []
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue

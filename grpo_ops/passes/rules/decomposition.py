@@ -48,7 +48,7 @@ class _Replay:
             stand_ins = {key: self._recorder.stand_in(value) for key, value in given.items()}
             args, kwargs = map_nested((args, kwargs), lambda leaf: stand_ins.get(id(leaf), leaf))
             try:
-                with internals.noting_operators(calls := [], primitives.is_known):
+                with internals.noting_operators(calls := list[Any](), primitives.is_known):
                     result = function(*args, **kwargs)
             except Exception as error:  # it needs values, or it will say what is wrong when it is given them
                 raise Unsupported from error

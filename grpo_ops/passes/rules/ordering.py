@@ -16,7 +16,7 @@ def _sort(call: Call, logits: Any, dim: Any = -1, descending: Any = False, *, st
     order = call.recorder.rowwise(steps.argsort, logits, bool(descending), bool(stable))
     if call.name == "argsort":
         return order
-    return torch.return_types.sort((call.recorder.rowwise(torch.gather, logits, -1, order), order))  # type: ignore[call-arg, arg-type]
+    return torch.return_types.sort((call.recorder.rowwise(torch.gather, logits, -1, order), order))  # type: ignore[arg-type]
 
 
 @rule("multinomial")

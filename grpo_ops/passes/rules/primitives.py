@@ -88,7 +88,7 @@ def record_primitive(recorder: Recorder, operator: Any, args: tuple[Any, ...], k
 
 def _along_vocabulary(recorder: Recorder, operator: Any, logits: Logits, named: dict[str, Any]) -> Any:
     key, _ = "dims" if "dims" in named else "dim", named.pop("self")
-    dims = named.get(key) if isinstance(named.get(key), list) else [named.get(key)]
+    dims: Any = named.get(key) if isinstance(named.get(key), list) else [named.get(key)]
     if _name_of(operator) not in _ALONG or len(dims) != 1 or not logits.is_last(dims[0]):
         raise Unsupported
     named[key] = [-1] if isinstance(named[key], list) else -1

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_ops._measure import Event
 from grpo_ops.kernels.phases import PHASE_PREFIX
 
-Event = dict[str, Any]
 BETWEEN_PHASES = "between phases"
 _PRODUCT_OPS = ("aten::mm", "aten::addmm")
 _PRODUCT_KERNEL = "gemm_kernel"  # the Triton GEMM, whose time includes its epilogue
@@ -71,6 +71,17 @@ def costs_by_phase(events: list[Event]) -> dict[str, Cost]:
         in_ops, in_phases = (sum(event["dur"] for event in part.events) for part in (ops, phases))
         costs[BETWEEN_PHASES].total = (in_ops - in_phases) / 1e6
     return dict(costs)
+
+
+def format_costs(costs: dict[str, Cost], seconds: float) -> str:
+    """`seconds` is the time of all that was traced."""
+    outside = Cost(max(0.0, seconds - sum(cost.total for cost in costs.values())))
+    whole = Cost(seconds, sum(cost.products for cost in costs.values()))
+    lines = [f"{'Phase':<18}{'Calls':>7}{'GEMM ms':>10}{'Rest ms':>10}{'Share':>8}"]
+    for name, cost in {**costs, "outside the ops": outside, "traced step": whole}.items():
+        times = f"{cost.products * 1e3:>10.1f}{(cost.total - cost.products) * 1e3:>10.1f}"
+        lines.append(f"{name:<18}{cost.calls or '':>7}{times}{cost.total / seconds:>8.0%}")
+    return "\n".join(lines)
 
 
 def _launches(events: list[Event]) -> list[tuple[Event, Event]]:
