@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from grpo_ops import _validation as validation
@@ -12,6 +13,7 @@ from grpo_ops.losses.divergences import check_divergence
 from grpo_ops.ops import divergence as ops
 from grpo_ops.ops.mapping.user_code import UserFunction
 from grpo_ops.passes import user_rows
+from grpo_ops.passes.graph import is_narrow
 
 
 @without_dynamo
@@ -33,16 +35,25 @@ def map_rows(
     validation.require_tensor("logits", logits, validation.FLOAT_DTYPES)
     validation.require_vocabulary("logits", logits.shape, logits.shape)
     validation.require_reduction(reduction)
-    leading, is_logits = logits.shape[:-1], [True]
-    for number, other in enumerate(others):
-        validation.require_tensor(name := f"others[{number}]", other)
-        if isinstance(other, DeferredLogits):
+    rows = logits, *(_as_rows(f"others[{number}]", other, logits) for number, other in enumerate(others))
+    is_logits = tuple(each.is_floating_point() and each.shape == logits.shape for each in rows)
+    function, mask = (
+        UserFunction(fn, is_logits, reduction != "none"),
+        prepare_mask(mask, logits.shape[:-1], logits.device),
+    )
+    return user_rows.map_rows(logits, function, mask, reduction, *rows[1:])
+
+
+def _as_rows(name: str, other: Tensor, logits: Tensor) -> Tensor:
+    validation.require_tensor(name, other)
+    if other.shape[: logits.ndim - 1] != (leading := logits.shape[:-1]):
+        raise ValueError(f"{name} has shape {tuple(other.shape)}; expected one that starts with {tuple(leading)}")
+    if isinstance(other, DeferredLogits):
+        if other.ndim != logits.ndim:  # such as one column
+            other = torch.ops.aten.alias(other)
+        elif not is_narrow(other.shape[-1], logits.shape[-1]):
             validation.require_vocabulary(name, other.shape, logits.shape)
-        elif other.shape[: len(leading)] != leading:
-            raise ValueError(f"{name} has shape {tuple(other.shape)}; expected one that starts with {tuple(leading)}")
-        is_logits.append(other.is_floating_point() and other.shape == logits.shape)
-    function, mask = UserFunction(fn, tuple(is_logits), reduction != "none"), prepare_mask(mask, leading, logits.device)
-    return user_rows.map_rows(logits, function, mask, reduction, *(other.to(logits.device) for other in others))
+    return other.to(logits.device)
 
 
 def divergence(

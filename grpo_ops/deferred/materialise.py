@@ -106,6 +106,7 @@ def materialise(tensor: DeferredBase, operation: str, reason: str) -> None:
             with torch.inference_mode(False), torch.enable_grad():
                 dense = dense.new_empty_strided(dense.shape, whole.like.stride()).copy_(dense)
         group.dense, group.dense_node, group.dense_version = dense, dense.grad_fn, internals.version(dense)
+        group.linked_node = dense.grad_fn
         state.take_views(group)  # now, before an operation such as squeeze_ can reshape `dense`
 
 
@@ -121,6 +122,7 @@ def account_for_node(tensor: DeferredBase, operation: str) -> None:
         tensor._written = None if torch.is_grad_enabled() else written
     node, logits = state.own_node(tensor), tensor._logits
     if node is tensor._node:
+        _account_for_real_views(tensor)
         return
     if tensor._node is not None and state.own_version(tensor) != tensor._node_version:
         _account_for_write(tensor, operation, node)
@@ -149,6 +151,22 @@ def account_for_node(tensor: DeferredBase, operation: str) -> None:
         None,
     )
     tensor._usage, tensor._node_version = Usage(None), state.own_version(tensor)
+
+
+def _account_for_real_views(tensor: DeferredBase) -> None:
+    """Views of materialised logits are ordinary tensors, and a write through one leaves their own nodes behind."""
+    group = group_of(tensor)
+    if group.dense is None or group.dense.grad_fn is group.linked_node:
+        return
+    if torch.is_grad_enabled():
+        state.relink(group, [])
+    elif tensor._node is not None:  # this may be an autograd function's forward, which has taken that node already
+        tensor._node.register_prehook(_refuse_outdated_gradient)
+
+
+def _refuse_outdated_gradient(gradients: Any) -> None:
+    if gradients[0] is not None:
+        raise RuntimeError("An autograd function took logits after a write to a view of them: give it their clone()")
 
 
 def _account_for_write(tensor: DeferredBase, operation: str, node: Any) -> None:

@@ -30,6 +30,7 @@ class ViewGroup:
     dense: Tensor | None = None  # once it is materialised, it takes over for good
     dense_node: Any = None  # its grad_fn and
     dense_version: int = 0  # its version, when it was made
+    linked_node: Any = None  # its grad_fn when the views' nodes were last led to it
     is_exposed: bool = False  # whether its memory or its gradient has been handed out
     region: Any = field(default_factory=current_region)  # the saved-tensor hooks that it was made under
     was_deferred_in_region: bool = False  # under other hooks, and so perhaps in a checkpoint that will run again
@@ -193,6 +194,8 @@ def own_version(tensor: DeferredBase) -> int:
 def relink(group: ViewGroup, handles: list[Tensor], written: DeferredBase | None = None) -> None:
     """Leads each view's node to the current contents. After a write, they are new to the views that it reached."""
     start, stop = (0, math.inf) if written is None else _extent(written)
+    if group.dense is not None and torch.is_grad_enabled():
+        group.linked_node = group.dense.grad_fn
     for tensor in aliases_of(group) if torch.is_grad_enabled() else []:
         first, last = _extent(tensor)
         if (tensor._node is not None and (first > stop or last < start)) or own_node(tensor) is not tensor._node:

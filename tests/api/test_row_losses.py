@@ -115,6 +115,17 @@ def test_masked_rows_may_hold_anything_and_all_may_be_masked(frozen, reduction, 
         assert all(each.isfinite().all() and bool(each.any()) == bool(mask.any()) for each in found)
 
 
+def test_columns_of_deferred_logits_are_tensors_like_any_other():
+    case = random_case(B, T, H, V)
+
+    def loss(rows, one, few):
+        return rows.logsumexp(-1) - one * few.sum(-1)
+
+    logits, dense = defer_logits(*case.head), dense_logits(*case.head)
+    values = map_rows(loss, logits, logits[..., 5], logits[..., :3]), loss(dense, dense[..., 5], dense[..., :3])
+    assert_near(*(with_gradients(each, case.parameters) for each in values), 1e-5)
+
+
 def test_a_function_with_its_own_gradient():
     class Squares(torch.autograd.Function):
         @staticmethod

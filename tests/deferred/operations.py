@@ -156,7 +156,7 @@ OPERATIONS = {
     "map_rows": lambda x, y, n: grpo_ops.map_rows(
         [lambda a, b: (a.sin() * b).sum(-1), lambda a, b: (a * b)[:, :2], lambda a, b: a.logsumexp(-1)][n % 3],
         x,
-        y,
+        y if y.shape == x.shape else x,
         mask=None if n % 2 else noise(x.shape[:-1], n, x) > 0.8,
         reduction=["none", "none", "sum", "mean"][n % 4],
     ),

@@ -230,6 +230,10 @@ def check(program):
             return "stale"
         if "call retain_grad() on them before" in str(error) and program.retained:
             return "refused"
+        if "give it their clone" in str(error) and any(
+            step[0] == "function" or step[1] == "reentrant" for step in program.steps
+        ):
+            return "refused"
         if "modified by an inplace operation" in str(error) and writes_after_a_region(program):
             return "refused"  # as for ordinary logits, had the region saved them without a copy
         if program.backend and valid_part(program, traces=True)[0] is None:

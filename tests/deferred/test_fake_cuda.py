@@ -91,7 +91,7 @@ USES = {
     "some columns": lambda z, _: z[:, :, [3, 7]],
     "some rows": lambda z, _: z[[0, 2]].logsumexp(-1),
     "banned": banned,
-    "built": lambda z, _: z.sort().values,
+    "built": lambda z, _: z.sort(0).values,
 }
 
 

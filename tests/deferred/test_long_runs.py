@@ -65,7 +65,15 @@ def test_a_thousand_steps_leave_nothing_behind_without_the_garbage_collector():
 
 
 @pytest.mark.filterwarnings("ignore:grpo_ops")
-@pytest.mark.parametrize("use", [lambda logits: logits.logsumexp(-1), torch.sin, lambda logits: logits.sin_()])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda logits: logits.logsumexp(-1),
+        lambda logits: logits.amax(-1),
+        lambda logits: logits.roll(1, 0),
+        lambda logits: logits.sin_(),
+    ],
+)
 def test_hidden_states_are_freed_at_once(use):
     model, seen = grpo_ops.compile(PlainLM()), []
     model.lm_head.register_forward_pre_hook(lambda _, args: seen.append(weakref.ref(args[0].untyped_storage())))

@@ -9,7 +9,7 @@ import grpo_ops
 from tests.deferred.test_traps import TOKENS, head, scored
 from tests.support import PlainLM
 
-USES = {"fused": scored, "chunked": lambda z: z.amax(-1), "built": lambda z: z[:, -1].sort().values}
+USES = {"fused": scored, "chunked": lambda z: z.amax(-1), "built": lambda z: z[:, -1].sort(0).values}
 every_use = pytest.mark.parametrize("use", USES.values(), ids=USES)
 
 

@@ -145,7 +145,7 @@ def after_a_graph_break(z):
     [
         scored,
         lambda z: cross_entropy(z.flatten(0, 1) * 2, TOKENS.flatten()),
-        lambda z: z[:, -1].sort().values,
+        lambda z: z[:, -1].sort(0).values,
         lambda z: checkpoint(scored, z[:, :], use_reentrant=False),
         closed_over,
         lambda z: sum(checkpoint(lambda row: row.logsumexp(-1), z[i], use_reentrant=False) for i in range(2)),
@@ -165,7 +165,7 @@ def test_no_backend_builds_the_logits(use, backend):
 
 def test_logits_that_the_graph_must_build_are_reported():
     with pytest.warns(UserWarning, match=r"`sort` at .*test_traced.py:\d+ builds the logits"):
-        compiled(lambda z: z.sort().values)(*head())
+        compiled(lambda z: z.sort(0).values)(*head())
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])

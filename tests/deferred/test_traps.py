@@ -220,17 +220,17 @@ def functions_that_write_twice(logits):
 
 
 def checkpoint_that_builds(logits):
-    return checkpoint(lambda logits: scored(logits) + logits.sort().values[..., 3], logits, use_reentrant=False)
+    return checkpoint(lambda logits: scored(logits) + logits.sort(0).values[..., 3], logits, use_reentrant=False)
 
 
 def checkpoint_that_builds_some_rows(logits):
-    return checkpoint(lambda: logits[0].sort().values * logits.sin()[1] + scored(logits).sum(), use_reentrant=False)
+    return checkpoint(lambda: logits[0].sort(0).values * logits.sin()[1] + scored(logits).sum(), use_reentrant=False)
 
 
 def built_after_a_checkpoint(logits):
     fused = checkpoint(lambda logits: scored(logits / 2), logits, use_reentrant=False)
     logits.detach().numpy()
-    return fused + logits.sort().values[..., 3]
+    return fused + logits.sort(0).values[..., 3]
 
 
 def nested_checkpoints(logits):
@@ -245,7 +245,7 @@ def derived_in_inference_mode(logits):
 
 def built_between_checkpoints(logits):
     first = checkpoint(scored, logits, use_reentrant=False)
-    return first + logits.sort().values[..., 3] + checkpoint(scored, logits[:, :], use_reentrant=False)
+    return first + logits.sort(0).values[..., 3] + checkpoint(scored, logits[:, :], use_reentrant=False)
 
 
 def retained_for_a_view_of_a_view(logits):
@@ -257,7 +257,7 @@ def retained_for_a_view_of_a_view(logits):
 
 
 def gradient_of_the_built_term_alone(logits):
-    fused, built = scored(logits), logits.sort().values.square().sum()
+    fused, built = scored(logits), logits.sort(0).values.square().sum()
     return torch.autograd.grad(built, logits, retain_graph=True)[0] + fused[..., None]
 
 
@@ -344,6 +344,17 @@ def test_a_compiled_function_may_take_a_cycle(strict):
     assert torch.compile(lambda x, s: x * s["factor"], backend="eager", fullgraph=True)(torch.ones(1), settings) == 2
 
 
+def test_a_function_is_never_given_the_node_from_before_a_write_to_a_real_view():
+    def use(logits, prepare=torch.clone):
+        logits.tolist()
+        logits.mT.masked_fill_(TOKENS[0] > 20, -4.0)
+        return SumOfCubes.apply(prepare(logits))
+
+    same_as_dense(use)
+    with pytest.raises(RuntimeError, match="give it their clone"):
+        use(defer_logits(*head()), lambda logits: logits).sum().backward()
+
+
 def test_a_hook_on_a_nested_tensor_that_was_unbound_is_refused():
     nested = without_padding(defer_logits(*head()))
     nested.unbind()
@@ -396,7 +407,7 @@ def non_reentrant_checkpoint(logits):
 
 def metric_that_builds_under_no_grad(logits):
     with torch.no_grad():
-        logits.sort()
+        logits.sort(0)
     return scored(logits)
 
 
@@ -500,11 +511,11 @@ def test_the_gradient_of_fused_logits_is_refused_not_none():
 
 
 def gradient_of_both_terms(logits):
-    return torch.autograd.grad(scored(logits).sum() + logits.sort().values.sum(), logits)
+    return torch.autograd.grad(scored(logits).sum() + logits.sort(0).values.sum(), logits)
 
 
 def backward_of_both_terms(logits):
-    (scored(logits[:, :]).sum() + logits.sort().values.sum()).backward(inputs=[logits])
+    (scored(logits[:, :]).sum() + logits.sort(0).values.sum()).backward(inputs=[logits])
 
 
 def retained_after_a_scale(logits):
@@ -544,7 +555,7 @@ def test_a_write_to_what_a_checkpoint_will_use_again_is_refused():
 
 def test_a_hook_never_gets_a_part_of_the_gradient():
     logits, calls = defer_logits(*head()), []
-    loss = scored(logits).sum() + logits.sort().values.sum()
+    loss = scored(logits).sum() + logits.sort(0).values.sum()
     logits.register_hook(calls.append)
     loss.backward()
     assert calls == [None]

@@ -46,7 +46,7 @@ def test_compiling_again_replaces_the_settings(llama):
     model, inputs = llama
     grpo_ops.compile(grpo_ops.compile(model), strict=True)
     with pytest.raises(RuntimeError, match="strict=True"):
-        model(**inputs).logits.sort()
+        model(**inputs).logits.sort(0)
 
 
 def test_checkpoints_are_the_model_s_own(llama, tmp_path):
@@ -217,7 +217,7 @@ def test_a_forward_that_is_replaced_after_compile(llama, calls_the_earlier_one):
         assert isinstance(logits, grpo_ops.DeferredLogits)
         torch.testing.assert_close(logits.logsumexp(-1), expected)
         with pytest.raises(RuntimeError, match="strict=True"):
-            logits.sort()
+            logits.sort(0)
 
     model.forward = method = types.MethodType(replacement, model)
     check(model(**inputs).logits)

@@ -52,7 +52,7 @@ def test_a_shallow_copy_has_its_own_settings():
     grpo_ops.uncompile(grpo_ops.compile(copy.copy(model), strict=False))
     assert model.blocks[0]._compiled_call_impl is not None
     with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="strict=True"):
-        model(torch.ones(2, 3, dtype=torch.long)).sort()
+        model(torch.ones(2, 3, dtype=torch.long)).sort(0)
 
 
 def test_a_class_s_own_way_to_pickle_stays():

@@ -214,7 +214,7 @@ def write_to_the_hidden_states(logits, hidden):
 def write_that_an_unknown_view_shows(logits, hidden):
     view = logits.expand(2, 5, -1)
     logits.div_(0.5)
-    return view.sort().values
+    return view.sort(0).values
 
 
 def write_to_the_result_of_an_earlier_linear(logits, hidden):
@@ -226,7 +226,7 @@ def write_to_the_result_of_an_earlier_linear(logits, hidden):
 
 def write_that_another_user_reads(logits, hidden):
     logits.div_(0.5)
-    return logits.logsumexp(-1) + logits.sort(-1).values[..., 0]
+    return logits.logsumexp(-1) + logits.sort(0).values[..., 0]
 
 
 @pytest.mark.filterwarnings("ignore:grpo_ops")

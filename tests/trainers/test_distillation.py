@@ -50,7 +50,7 @@ def test_trl_s_gkd_loss(beta, compiles_teacher):
 
 def test_trl_s_gkd_trainer_trains_alike(checkpoint, tmp_path):
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl.experimental.gkd import GKDConfig, GKDTrainer
 
     turns = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Red is a colour."}]

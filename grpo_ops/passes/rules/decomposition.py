@@ -44,6 +44,8 @@ class _Replay:
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = {id(leaf): leaf for leaf in nested_leaves((args, kwargs)) if isinstance(leaf, (Logits, Tensor))}
         logits = next(leaf for leaf in given.values() if isinstance(leaf, Logits))
+        if not logits.has_rows:
+            raise Unsupported
         with self._recorder.without_data(), torch.no_grad():
             stand_ins = {key: self._recorder.stand_in(value) for key, value in given.items()}
             args, kwargs = map_nested((args, kwargs), lambda leaf: stand_ins.get(id(leaf), leaf))
