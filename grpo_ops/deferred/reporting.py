@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -20,6 +21,9 @@ class Reporter:
     warned: set[tuple[str, str, int]] = field(default_factory=set)
 
     def report(self, operation: str, reason: str) -> None:
+        if (other := collector.get()) is not None:
+            other.report(operation, reason)
+            return
         frame, level = users_line()
         place = operation, frame.f_code.co_filename, frame.f_lineno
         message = f"grpo_ops: `{operation}` at {place[1]}:{place[2]} builds the logits in full, because {reason}"
@@ -55,6 +59,9 @@ class Collecting(Reporter):
 
     def report(self, operation: str, reason: str) -> None:
         self.reasons.append(f"`{operation}` builds them, because {reason}.")
+
+
+collector: ContextVar[Collecting | None] = ContextVar("grpo_ops_collector", default=None)  # hears every model's reports
 
 
 def users_line() -> tuple[FrameType, int]:

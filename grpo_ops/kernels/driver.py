@@ -2,27 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from grpo_ops.kernels import gradients, statistics
 from grpo_ops.kernels.gradients import Gradients
 from grpo_ops.kernels.head import Head
-from grpo_ops.kernels.phases import head_phase
+from grpo_ops.kernels.phases import head_phase, labelled
 from grpo_ops.kernels.plan import Plan
 from grpo_ops.kernels.route import Block, Keep, Sums
-from grpo_ops.kernels.selection import RowOrder
+from grpo_ops.kernels.selection import Kept, RowOrder
 from grpo_ops.kernels.statistics import Scores, Upstream
-
-
-class Kept(NamedTuple):
-    """Rows that `score` has stored, so that `differentiate` need not compute them again."""
-
-    logits: Tensor  # [k, padded V], as `Keep.LOGITS` has them
-    rows: Tensor  # [k]
 
 
 class _Chunk:
@@ -148,7 +139,7 @@ def score_and_differentiate(
         shifts = [chunk.sweep(head, keep, tile) for head, tile in zip(plan.tiles(), tiles, strict=True)]
         scores = chunk.scores()
         stacked.index_copy_(1, chunk.index, scores.stack())
-        with record_function("grpo_ops/coefficients"):
+        with labelled("grpo_ops/coefficients"):
             upstream = upstream_of(Scores(*stacked), chunk.index)
 
         active = _active_rows(upstream[: chunk.needed])
@@ -194,12 +185,12 @@ def differentiate(
     out.prepare()
     plan.narrow_for_gradients()
     keep = Keep.PROBABILITIES if upstream.by_entropy is None else Keep.LOGITS
-    parts: list[tuple[Tensor, slice | Tensor | None]] = [(index[part], None) for part in plan.chunks(len(index), keep)]
+    parts: list[tuple[Tensor, slice | Tensor | None]] = []  # rows, and their places among the kept ones
     if kept is not None:
-        active = upstream[kept.rows].nonzero().nonzero()[:, 0]
-        picked = kept.rows[active]
-        for part in plan.chunks(len(picked), Keep.LOGITS):
-            parts.append((picked[part], part if len(active) == len(kept.rows) else active[part]))
+        plan.reserve(kept.logits)
+        for part in plan.chunks(len(kept.rows), Keep.LOGITS):
+            parts.append((kept.rows[part], part if len(kept.rows) == len(kept.logits) else kept.places[part]))
+    parts += [(index[part], None) for part in plan.chunks(len(index), keep)]
     chunks = []
     for picked, places in parts:
         own = scores[picked]

@@ -1,9 +1,12 @@
 """The phases of a sweep: each is one GEMM with the head, labelled in traces and counted."""
 
+import contextlib
 import threading
+from typing import Any
 
 from torch.profiler import record_function
 
+from grpo_ops._torch_internals import profiler_is_running
 from grpo_ops.kernels.head import Head
 
 PHASE_PREFIX = "grpo_ops/"
@@ -17,12 +20,17 @@ class _Tally(threading.local):
 tally = _Tally()
 
 
-def phase(name: str, rows: int, columns: int, depth: int) -> record_function:
+def labelled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A label is itself an operator, which takes time and which dispatch modes would see."""
+    return record_function(name) if profiler_is_running() else contextlib.nullcontext()
+
+
+def phase(name: str, rows: int, columns: int, depth: int) -> contextlib.AbstractContextManager[Any]:
     tally.flops += 2 * rows * columns * depth
     tally.total += 2 * rows * columns * depth
-    return record_function(PHASE_PREFIX + name)
+    return labelled(PHASE_PREFIX + name)
 
 
-def head_phase(name: str, rows: int, head: Head) -> record_function:
+def head_phase(name: str, rows: int, head: Head) -> contextlib.AbstractContextManager[Any]:
     """A GEMM with all of the head's weight blocks."""
     return phase(name, rows, head.width, head.depth)

@@ -44,3 +44,22 @@ def order_rows(
     if tokens is not None and bad_id_count:
         refuse_ids("tokens", tokens, bad_ids, vocabulary_size)
     return RowOrder(index, live_count, front_count)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a sweep has stored, so that its backward pass need not compute it again."""
+
+    logits: Tensor  # [k, padded V], as `Keep.LOGITS` has them
+    rows: Tensor  # those of them that get a gradient,
+    places: Tensor  # and where each is in `logits`
+
+
+def split_kept_rows(active: Tensor, logits: Tensor, among: Tensor | None) -> tuple[Tensor, Kept]:
+    """The active rows that were not kept, and the others. Those kept are the first of `among`, as in `RowOrder`."""
+    among = torch.ones_like(active) if among is None else among
+    places = among.cumsum(0) - 1
+    flags = torch.stack([active, active & among & (places < len(logits))])
+    index = flags.sum(0).argsort(descending=True, stable=True)
+    active_count, kept_count = flags.sum(1).tolist()
+    return index[kept_count:active_count], Kept(logits, index[:kept_count], places[index[:kept_count]])

@@ -60,8 +60,9 @@ def _value_and_gradient(logits: Tensor, teacher: Tensor, kind: str, mix: float) 
     p, q = log_p.exp_(), log_q.exp_()
     if kind == "jsd":
         over_mixture = gap.clamp_(-_JSD_GAP, _JSD_GAP).neg().expm1_().mul_(mix).log1p_().neg_()  # log(p / mixture)
-        teacher_terms, terms = torch.sub(over_mixture, gap).mul_(q), over_mixture.mul_(p)
-        value = terms.lerp(teacher_terms, mix).sum(-1)
+        value = (over_mixture * p).lerp_(torch.sub(over_mixture, gap).mul_(q), mix).sum(-1)
+        # Where the teacher has no mass the ratio is at its largest, and the gradient must be 0 and not its rounding.
+        terms = over_mixture.sub_(over_mixture.amax(-1, keepdim=True)).mul_(p)
         return value, _centred_(_centred_(terms, p), p).mul_(1 - mix)
     # p - q, without the cancellation. It sums to 0, but for the shift.
     is_reverse = kind == "reverse_kl"

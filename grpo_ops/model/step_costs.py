@@ -13,7 +13,7 @@ from grpo_ops._measure import MIB, Event, cpu_events
 from grpo_ops._nested import nested_leaves
 from grpo_ops._torch_internals import profiler_is_running
 from grpo_ops.deferred import uses
-from grpo_ops.deferred.reporting import Collecting, users_line
+from grpo_ops.deferred.reporting import Collecting, collector, users_line
 from grpo_ops.deferred.staleness import Root
 from grpo_ops.kernels.phases import tally
 from grpo_ops.model.compile import compile, uncompile
@@ -65,7 +65,7 @@ class _Watcher:
 
     def __call__(self, operation: str, root: Root, inputs: Sequence[Any], route: str, work: Callable[[], Any]) -> Any:
         frame, _ = users_line()
-        key = operation, f"{frame.f_code.co_filename}:{frame.f_lineno}", route
+        key = operation.removesuffix(".default"), f"{frame.f_code.co_filename}:{frame.f_lineno}", route
         use = self.found.setdefault(key, _Use(*key, 2 * root.hidden.numel() * root.width))
         use.calls, label = use.calls + 1, f"{_LABEL}{list(self.found).index(key)}"
         with _charged(use, label):
@@ -100,10 +100,8 @@ def explain_step(model: nn.Module, step: Callable[[], object]) -> StepExplanatio
     with watcher.hooks as stack:
         if STATE not in vars(model) or not vars(model)[STATE].enabled:
             stack.callback(uncompile, compile(model))
-        state = vars(model)[STATE]
-        stack.callback(setattr, state, "policy", state.policy)
+        stack.callback(collector.reset, collector.set(reporter))
         stack.callback(uses.watcher.reset, uses.watcher.set(watcher))
-        state.policy = reporter
         events = cpu_events(step)
     found = tuple(watcher.found.values())
     _read_trace(events, found)

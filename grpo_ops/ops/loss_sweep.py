@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grpo_ops._modes import scale_gradient
 from grpo_ops.kernels.driver import score_and_differentiate
 from grpo_ops.kernels.gradients import Gradients
 from grpo_ops.kernels.route import Keep
@@ -17,6 +16,7 @@ from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.config import needs_entropy
 from grpo_ops.losses.evaluation import Objective, evaluate, evaluate_part, is_row_local, may_have_gradient
 from grpo_ops.ops.groups import HeadArgs, HeadGradients, refuse_trained_row_scale, wanted_of
+from grpo_ops.ops.pending import scale_gradient
 from grpo_ops.ops.schema import Derivatives, Trained, Unnamed, opaque_op
 
 _CHUNKS_EVALUATED_WHOLE = 8  # up to here, picking out a chunk's tokens costs more than evaluating the others too

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._torch_internals import saved_tensor_hooks
+from grpo_ops._torch_internals import graph_is_kept, saved_tensor_hooks
 from grpo_ops.kernels.plan import workspace_bytes
 from grpo_ops.ops.groups import HeadArgs
 
@@ -72,3 +72,13 @@ def _is_eager(head: HeadArgs) -> bool:
     """A traced graph runs many times, and ranks that share a head must all take the same way."""
     is_real = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in (head.hidden, head.weight))
     return is_real and not head.hidden.is_meta and head.shard is None and not torch.jit.is_tracing()
+
+
+def scale_gradient(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The multiplication comes before the cast, or a gradient scaler could not save small gradients."""
+    eager = type(gradient) is Tensor  # a tracer's tensors are subclasses
+    if eager and gradient.is_cuda and dtype.itemsize < gradient.dtype.itemsize:
+        # One pass over [V, H]. On a CPU this form makes an fp32 temporary.
+        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+    # A second [V, H] is avoided wherever nothing will read the first again.
+    return (gradient.mul_(factor) if eager and not graph_is_kept() else gradient * factor).to(dtype)

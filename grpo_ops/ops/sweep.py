@@ -1,5 +1,6 @@
 """`grpo_ops::sweep`: log-probs, entropies and normalisers from hidden states and a head. Row arguments are `[N]`."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops.kernels import driver
-from grpo_ops.kernels.selection import order_rows
+from grpo_ops.kernels.selection import order_rows, split_kept_rows
 from grpo_ops.kernels.statistics import SCORE_FIELDS, Scores, Upstream
 from grpo_ops.ops import pending
 from grpo_ops.ops.groups import HeadArgs, HeadGradients, refuse_trained_row_scale, wanted_of, zero_where_masked
@@ -31,7 +32,7 @@ class Keeping:
 @dataclass(frozen=True, kw_only=True)
 class KeptRows:
     kept_logits: Tensor | None = None
-    kept_rows: Tensor | None = None  # their numbers
+    kept_among: Tensor | None = None  # [N] bool: they are the first of these rows, or else of all
 
 
 def unstack(stacked: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -68,7 +69,9 @@ def sweep(
         stored = head.hidden.new_empty(head.hidden.shape if with_jacobian else 0, dtype=head.accumulator)
         stacked = driver.score(plan, order, entropy=with_entropy, jacobian=stored if with_jacobian else None)
     else:
-        stored = plan.new_kept_rows(min(keeping.most_kept_rows, order.needed))
+        # A device's tiles fill the workspace, and would shrink for the sake of a small share of the rows.
+        is_worthwhile = head.hidden.is_cpu or 2 * keeping.most_kept_rows >= order.needed
+        stored = plan.new_kept_rows(min(keeping.most_kept_rows, order.needed) if is_worthwhile else 0)
         stacked = driver.score(plan, order, entropy=with_entropy, kept=stored)
     return Swept(*unstack(stacked, with_entropy), stored)
 
@@ -98,16 +101,13 @@ def sweep_backward(
     kept: KeptRows,
 ) -> HeadGradients:
     buffers, out = head.new_gradients(wanted, exact=False)
-    active, stored = upstream.nonzero(), None
-    if kept.kept_logits is not None and kept.kept_rows is not None:
-        stored = driver.Kept(kept.kept_logits, kept.kept_rows)
-        active.index_fill_(0, stored.rows, False)
-    index = active.nonzero()[:, 0]
+    stored = None
+    if kept.kept_logits is None or len(kept.kept_logits) == 0:
+        index = upstream.nonzero().nonzero()[:, 0]
+    else:
+        index, stored = split_kept_rows(upstream.nonzero(), kept.kept_logits, kept.kept_among)
     head.require_same_rows(rows_with_a_gradient=index)
-    plan = head.plan(tokens, row_scale)
-    if stored is not None:
-        plan.reserve(stored.logits)
-    driver.differentiate(plan, index, Scores(*scores), upstream, out, stored)
+    driver.differentiate(head.plan(tokens, row_scale), index, Scores(*scores), upstream, out, stored)
     return buffers
 
 
@@ -137,16 +137,15 @@ def _derivatives(
 ) -> Derivatives:
     upstream = masked(upstream, scores, mask, with_entropy)
     saved = stored if with_jacobian else kept_rows_of(stored, mask, needed)
-    found = derivatives(head, tokens, row_scale, scores, saved, trained, upstream)
+    found = derivatives(head, tokens, row_scale, scores, saved, trained, upstream, has_unused_rows=needed is None)
     return found | {"hidden": found["hidden"].to(head.hidden.dtype)}
 
 
 def kept_rows_of(stored: Tensor, mask: Tensor | None, needed: Tensor | None) -> KeptRows:
     if stored.ndim < 2:
         return KeptRows()
-    if not (flags := [each == 0 for each in (mask, needed) if each is not None]):
-        return KeptRows(kept_logits=stored, kept_rows=torch.arange(len(stored), device=stored.device))
-    return KeptRows(kept_logits=stored, kept_rows=torch.stack(flags).any(0).argsort(stable=True)[: len(stored)])
+    flags = [each != 0 for each in (mask, needed) if each is not None]
+    return KeptRows(kept_logits=stored, kept_among=functools.reduce(torch.logical_and, flags) if flags else None)
 
 
 def derivatives(
@@ -157,6 +156,7 @@ def derivatives(
     saved: Tensor | KeptRows,  # a tensor is the Jacobian
     trained: Trained,
     upstream: Upstream,
+    has_unused_rows: bool = True,
 ) -> dict[str, Tensor]:
     """That of `hidden` is not yet rounded."""
     wanted, kept = wanted_of(trained), saved if isinstance(saved, KeptRows) else KeptRows()
@@ -164,8 +164,9 @@ def derivatives(
         pending.note_entropy_gradient(head, upstream.by_entropy)
     if not (isinstance(saved, Tensor) and is_frozen):
         return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept)._asdict()
-    factor = upstream.by_logprobs[:, None]
-    d_hidden = (saved * factor).masked_fill(factor == 0, 0)  # a row that nothing uses may hold NaN
+    d_hidden = saved * upstream.by_logprobs[:, None]
+    if has_unused_rows:  # which may hold NaN
+        d_hidden = d_hidden.masked_fill(upstream.by_logprobs[:, None] == 0, 0)
     if upstream.by_entropy is not None or upstream.by_logsumexp is not None:
         rest = replace(upstream, by_logprobs=torch.zeros_like(upstream.by_logprobs))
         d_hidden = d_hidden + sweep_backward(head, tokens, row_scale, scores, rest, wanted, kept).hidden

@@ -1,5 +1,7 @@
 """The recorder for Dynamo's graphs: shapes come from fake tensors, and consumers become nodes."""
 
+import functools
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -32,6 +34,7 @@ class DynamoRecorder(Recorder):
         self.graph, self.grad_enabled = graph, torch.is_grad_enabled()
         self.outer_grad_modes: list[bool] = []  # around each inference mode that the graph has entered
         self.has_head = self.runs_at_once = False
+        self.row_maps = 0
         self.added: list[fx.Node] = []
         self.captured: list[Tensor] = []  # a write to one of these makes expressions out of date
         self.outdated: set[Storage] = set()
@@ -47,9 +50,23 @@ class DynamoRecorder(Recorder):
     def node_of(self, example: Any) -> Any:
         if id(example) in self._nodes and isinstance(example, (*_SYMBOLIC, tuple)):
             return self._nodes[id(example)]
+        if isinstance(example, torch.SymInt):  # as from within a decomposition
+            return self._size_node(example.node.expr)
         if isinstance(example, _SYMBOLIC):
             raise Unsupported("it needs a size that the graph does not hold")
         return example
+
+    def _size_node(self, size: Any) -> Any:
+        """For sums and products of the sizes that the graph takes."""
+        if size.is_Integer:
+            return int(size)
+        for node in self.graph.find_nodes(op="placeholder"):
+            if isinstance(example := node.meta.get("example_value"), torch.SymInt) and example.node.expr == size:
+                return node
+        if not (size.is_Add or size.is_Mul):
+            raise Unsupported("it needs a size that the graph does not hold")
+        function, parts = operator.add if size.is_Add else operator.mul, map(self._size_node, size.args)
+        return functools.reduce(lambda *pair: self._add(function, pair), parts)
 
     def forget(self) -> None:
         self.captured.clear()
@@ -96,6 +113,7 @@ class DynamoRecorder(Recorder):
     def _reuse(self, function: Any, args: tuple[Any, ...]) -> fx.Node:
         """One node for equal calls. What was computed under no_grad serves only no_grad."""
         if function is run_row_map:
+            self.row_maps += 1
             function, args = run_registered, _registered(*args)
         wanted = function, identity(args)
         keys = [wanted]

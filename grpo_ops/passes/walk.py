@@ -46,6 +46,7 @@ class Walk:
         self.scored: set[fx.Node] = set()  # the heads whose GEMM is known to give logits
         self.reasons: dict[fx.Node, str] = {}
         self.forgotten: set[fx.Node] = set()  # those that were among `values` before a write
+        self.chunked: dict[fx.Node, fx.Node] = {}  # what has replaced each consumer that now runs chunk by chunk
         self.returned: dict[int, Logits] = {}  # the outputs that were taken out, by position
         self.operands: list[fx.Node] = []  # what those are made from: the graph now returns these last
 
@@ -55,6 +56,7 @@ class Walk:
             for node in list(self.graph.nodes):
                 with self.graph.inserting_before(node):
                     self._visit(node)
+        self._undo_needless_chunks()
         if not self.keeps_outputs:
             self._return_operands()
         self._remove_unused()
@@ -188,7 +190,7 @@ class Walk:
                 return arg
             return self.values[arg] if arg in self.values else self.recorder.example_of(arg)
 
-        args, kwargs = map_nested(arguments_of(node), known)
+        (args, kwargs), row_maps = map_nested(arguments_of(node), known), self.recorder.row_maps
         if any(isinstance(leaf, Logits) and leaf.storage in self.recorder.outdated for leaf in nested_leaves(args)):
             raise Unsupported("a view of them was written to")
         if function is operator.getitem and isinstance(args[0], tuple):
@@ -202,19 +204,31 @@ class Walk:
         if result is None or isinstance(nested_leaves(result)[0], Logits):
             self.values[node] = result
         else:
-            node.replace_all_uses_with(self.recorder.node_of(result))
+            node.replace_all_uses_with(replacement := self.recorder.node_of(result))
+            if self.recorder.row_maps > row_maps:
+                self.chunked[node] = replacement
         self.heads[node] = head
+
+    def _materialised_heads(self) -> set[fx.Node]:
+        return {
+            self.heads[source]
+            for node in self.graph.nodes
+            if self.heads.get(node, node) is node
+            for source in self._logits_read_by(node)
+            if node.op != "output" or self.keeps_outputs or self._current(source) is None
+        }
+
+    def _undo_needless_chunks(self) -> None:
+        """Logits that are materialised anyway are not computed again."""
+        needed = self._materialised_heads() if self.chunked else set()
+        for node, replacement in self.chunked.items():
+            if self.heads[node] in needed:
+                replacement.replace_all_uses_with(node)
 
     def _return_operands(self) -> None:
         """Returns what logits are made from in their place, unless the graph has to materialise them anyway."""
         output: Any = self.graph.output_node()
-        needed = {
-            self.heads[source]
-            for node in self.graph.nodes
-            if node not in self.heads
-            for source in self._logits_read_by(node)
-            if node is not output or self._current(source) is None
-        }
+        needed = self._materialised_heads()
         self.returned = {
             position: self.values[node]
             for position, node in enumerate(output.args[0])

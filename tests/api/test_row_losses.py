@@ -175,6 +175,44 @@ def test_two_backward_passes(frozen, reduction):
     assert_near(student.gradients(loss), first, 0)
 
 
+@pytest.mark.parametrize("loss", [divergence, functools.partial(map_rows, kl)], ids=["divergence", "map_rows"])
+def test_a_loss_scale_saves_the_small_gradients_of_fp16_logits(loss):
+    teacher = torch.randn(4, 20000).half()
+    student = (teacher + 0.01 * torch.randn_like(teacher)).requires_grad_()
+    values = loss(student, teacher, reduction="mean"), kl(student.double(), teacher.double()).mean()
+    assert_near(*(torch.autograd.grad(65536 * each, student) for each in values), 2e-3)
+
+
+@pytest.mark.parametrize("options", [None, KernelOptions(recompute=True)], ids=["", "again"])
+def test_a_teacher_from_inference_mode(options):
+    student, teacher = pair()
+    with torch.inference_mode():
+        targets = dense_logits(*teacher.head)
+    values = (
+        divergence(defer_logits(*student.head, options=options), targets),
+        kl(dense_logits(*student.head), targets.clone()),
+    )
+    assert_near(*(with_gradients(each, student.parameters) for each in values), 1e-5)
+
+
+def test_mixed_rows_are_refused_where_a_block_holds_one():
+    with pytest.raises(ValueError, match="mixes rows"):
+        map_rows(
+            lambda rows: (total := rows.logsumexp(-1)) - total.mean(), defer_logits(*pair()[0].head, options=SMALL)
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [True, False])
+def test_opcheck(frozen):
+    student, teacher = pair(frozen, dtype=torch.float64)
+    heads = [(*case.head, None, 0.8, 3.0, None, "", "") for case in (student, teacher)]
+    settings = MASK, "jsd", 0.3, 0.9, "none" if frozen else "mean"
+    torch.library.opcheck(torch.ops.grpo_ops.linear_divergence.default, (*heads[0], *heads[1], *settings))
+    logits = [dense_logits(*case.head).detach() for case in (student, teacher)]
+    torch.library.opcheck(torch.ops.grpo_ops.divergence.default, (logits[0].requires_grad_(), logits[1], *settings))
+
+
 _SCALE = torch.ones(V, requires_grad=True)
 
 
@@ -311,6 +349,14 @@ def test_the_form_that_inductor_fuses_on_a_gpu(monkeypatch, loss):
         assert_near(with_gradients(values, student.parameters), expected, 1e-5)
         passes = [event for event in trace.events() if event.name == "aten::_log_softmax"]
         assert len(passes) == (6 if loss not in (divergence, kl) else 0)  # the check for mixed rows is eager
+
+
+def test_a_random_function_runs_unfused_with_the_same_draws_twice(monkeypatch):
+    monkeypatch.setattr(fusion, "is_worthwhile", lambda *_: True)
+    case, options = random_case(B, T, H, V, bias=False), KernelOptions(recompute=True, workspace_bytes=2**18)
+    with pytest.warns(RuntimeWarning, match="draws random numbers"):
+        values = map_rows(lambda rows: (rows * torch.rand(1)).sum(-1), defer_logits(*case.head, options=options))
+    assert_near((case.gradients(values.sum())[0] * case.hidden).sum(-1), values, 1e-5)
 
 
 def test_a_fused_form_that_is_wrong_is_not_used(monkeypatch):

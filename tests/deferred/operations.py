@@ -150,8 +150,7 @@ OPERATIONS = {
         [row.log_softmax(-1).gather(-1, token) for row, token in zip(x, ids(x, n, 1), strict=True)]
     ),
     "late target": lambda x, y, n: (
-        [without_grad, lambda use: use][n % 2](torch.logsumexp)(x, -1)
-        + x.log_softmax(-1).gather(-1, ids(x, n // 2, 1))[..., 0]
+        (x if n % 2 else x.detach()).logsumexp(-1) + x.log_softmax(-1).gather(-1, ids(x, n // 2, 1))[..., 0]
     ),
     "map_rows": lambda x, y, n: grpo_ops.map_rows(
         [lambda a, b: (a.sin() * b).sum(-1), lambda a, b: (a * b)[:, :2], lambda a, b: a.logsumexp(-1)][n % 3],

@@ -13,7 +13,7 @@ from tests.deferred.test_traps import TOKENS, head, scored
 from tests.observe import cpu_work
 
 pytestmark = pytest.mark.slow
-SMALL = KernelOptions(column_tile=16)
+SMALL = KernelOptions(column_tile=16, recompute=True)  # or all of these few rows would be kept
 LOGITS_BYTES = 14 * 101 * 8
 
 

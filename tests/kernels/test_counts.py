@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.host_only
 @every_triton_route
 @pytest.mark.parametrize("weights", WEIGHTS)
-@pytest.mark.parametrize(("call", "products"), list(zip(CALLS, (2, 3, 1, 2, 4), strict=True)))
+@pytest.mark.parametrize(("call", "products"), list(zip(CALLS, (2, 3, 1, 2, 3), strict=True)))
 def test_at_most_two_synchronisations_however_many_chunks(route, call, products, weights):
     few, many = (count(Job(call, 64, 16, 512, weights, row_tile=row_tile), route) for row_tile in (64, 16))
     assert few.flops == many.flops == products * 2 * 64 * 16 * 512

@@ -53,7 +53,7 @@ def main():
         expected = step(dense_logits, tail, lambda a, b, ids: dense_scores(a, ids)[0] - dense_scores(b, ids)[0])
         leaves = [*ours.parameters, *theirs.parameters]
         assert_near(*([value, *torch.autograd.grad(value.square().sum(), leaves)] for value in (found, expected)), 1e-5)
-        assert called == [expected_op] * 2, called
+        assert [name for name in called if not name.endswith("_backward")] == [expected_op] * 2, called
 
     for tail, op in TAILS.values():
         check(lambda tail=tail: step(grpo_ops.defer_logits, tail, guide["ratio"]), tail, op)
@@ -82,7 +82,7 @@ def check_mistakes():
 
     @composite_op
     def linear_total(head: HeadArgs, factor: float = 2.0, mask: Tensor | None = None) -> Tensor:
-        return factor * public.linear_statistics(head, None, None, True).logsumexp.sum()
+        return factor * public.linear_statistics(head, None, None, True, public.Masked()).logsumexp.sum()
 
     with pytest.raises(ValueError, match=r"rows holds \['masks'\]"):
         declare(total, fused=linear_total, rows=["masks"])

@@ -13,7 +13,6 @@ from tests.oracles import dense_logits, relative_error
 from tests.support import PlainLM, gradients_of, op_log
 
 VOCABULARY = 1009
-FUSED = [name for name in SPELLINGS if name not in CHUNKED]
 
 
 def softcap(logits):
@@ -164,7 +163,7 @@ def _fresh_dynamo():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", SPELLINGS)
 def test_backend_builds_no_logits(name):
     model, (ids, tokens, mask) = PlainLM(VOCABULARY, 8, tail=lambda logits: softcap(logits) * 1), batch()
     reference, backend = copy.deepcopy(model), Recording()
@@ -180,14 +179,13 @@ def test_backend_builds_no_logits(name):
         assert backend.count("sweep") == 1
 
 
-@pytest.mark.parametrize("name", CHUNKED)
-def test_backend_names_what_it_cannot_fuse(name):
-    model, (ids, tokens, mask) = PlainLM(VOCABULARY, 8), batch()
+def test_backend_names_what_builds_the_logits():
+    model, ids = PlainLM(VOCABULARY, 8), batch()[0]
     reference = copy.deepcopy(model)
-    step = torch.compile(lambda: SPELLINGS[name](model(ids), tokens, mask), backend=Recording(), fullgraph=True)
-    with pytest.warns(UserWarning, match=r"`(argmax|sum)` at .*spellings.py:\d+ builds the logits"):
-        values = step()
-    assert_same(model, values, reference, SPELLINGS[name](reference(ids), tokens, mask))
+    step = torch.compile(lambda model: model(ids).roll(1, 0).logsumexp(-1), backend=Recording(), fullgraph=True)
+    with pytest.warns(UserWarning, match=r"`roll` at .*spellings.py:\d+ builds the logits"):
+        values = step(model)
+    assert_same(model, values, reference, reference(ids).roll(1, 0).logsumexp(-1))
 
 
 def write_through_a_view(logits, hidden):

@@ -135,6 +135,49 @@ def test_backend(name):
     assert F.linear not in targets
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:grpo_ops")
+@pytest.mark.parametrize("name", ["kl_div", "soft targets", "mse_loss"])
+def test_backend_with_any_number_of_rows(name):
+    head = torch.nn.Linear(6, V, dtype=torch.float64)
+
+    def step(hidden):
+        return USES[name](head(hidden), head(hidden * 2).detach()).mean() + F.cross_entropy(
+            head(hidden), head(-hidden).softmax(-1)
+        )
+
+    def backend(module, examples):
+        fuse_heads(module)
+        assert F.linear not in [node.target for node in module.graph.nodes]
+        return torch._dynamo.lookup_backend("aot_eager")(module, examples)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    for rows in (5, 7, 9):
+        hidden = torch.randn(rows, 6, dtype=torch.float64)
+        assert_near(
+            *([loss := run(hidden), *torch.autograd.grad(loss, head.weight)] for run in (compiled, step)), 1e-12
+        )
+
+
+@pytest.mark.filterwarnings("ignore:grpo_ops")
+def test_the_backend_leaves_a_wide_layer_that_is_built_anyway():
+    encoder, decoder, targets = torch.nn.Linear(6, V), torch.nn.Linear(V, 40), []
+
+    def step(inputs):
+        codes = encoder(inputs).relu()
+        return codes.sum(-1).mean() + decoder(codes).square().mean()
+
+    def backend(module, _):
+        fuse_heads(module)
+        targets.extend(node.target.__name__ for node in module.graph.nodes if node.op == "call_function")
+        return module
+
+    inputs = torch.randn(N, 6)
+    assert torch.compile(step, backend=backend, fullgraph=True)(inputs) == step(inputs)
+    assert targets == ["linear", "linear", "add"]
+
+
 def test_a_draw_follows_the_distribution():
     model = TwoHeads(5)
     expected = model().softmax(-1).detach()

@@ -41,7 +41,9 @@ def test_public_surface_is_pinned():
 
 def extends(later, earlier):
     """Whether `later` only adds arguments with defaults, at the end."""
-    later, earlier = (re.sub(r", \*\*\w+\)$", ")", line.replace("=()", "=[]")) for line in (later, earlier))
+    later, earlier = (
+        re.sub(r", \*\*\w+\)$", ")", line.replace("=()", "=[]").replace(", *, ", ", ")) for line in (later, earlier)
+    )
     start, bracket, end = earlier.partition(") -> ") if "::" in earlier else earlier.rpartition(")")
     return re.fullmatch(f"{re.escape(start)}(, [^,=()]+=[^,()]+)+{re.escape(bracket + end)}", later) is not None
 

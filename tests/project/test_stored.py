@@ -33,7 +33,7 @@ def test_a_compiled_model_and_its_settings():
         model(IDS).logsumexp(-1)
     assert work.products == 3  # its row_tile
     with pytest.raises(RuntimeError, match="strict=True"):
-        model(IDS).sort()
+        model(IDS).sort(0)
 
     plain = TinyLM()
     plain.load_state_dict(model.state_dict())

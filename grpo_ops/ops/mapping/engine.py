@@ -7,22 +7,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
-from grpo_ops._modes import RandomState, own_autograd, without_autocast
+from grpo_ops._modes import without_autocast
 from grpo_ops._torch_internals import share_memory
-from grpo_ops.kernels.phases import PHASE_PREFIX
+from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.kernels.phases import PHASE_PREFIX, labelled
 from grpo_ops.kernels.plan import workspace_bytes
 from grpo_ops.kernels.workspace import even_slices
 from grpo_ops.ops import pending
 from grpo_ops.ops.mapping import fusion, user_code
 from grpo_ops.ops.mapping.definition import LinearHead, Strategy, as_tuple, only_number
 from grpo_ops.ops.mapping.heads import LinearMultiplier, OwnMultiplier, head_args, shape_of_products
+from grpo_ops.ops.mapping.isolation import RandomState, own_autograd
 from grpo_ops.ops.mapping.operands import Operands
 
 _CPU_CHUNK, _DEVICE_CHUNK = 256, 4096  # rows. Any more hardly speed a GEMM up.
 _CPU_BLOCK = 2**18 + 2**16  # elements, of which a few tensors fit the cache
 _FUSED_COPIES = 4
+_TRIAL_ROWS = 3
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Mapped:
     done: int = 0  # the first rows, which the backward pass need not compute again
     kept: list[tuple[slice, int, Tensor]] = field(default_factory=list)  # rows, a head, and its products' gradient
     random_state: RandomState | None = None  # before the other rows
+    block_rows: int = 0  # on which those rows' draws depend
 
 
 class Engine:
@@ -52,7 +55,7 @@ class Engine:
             + [inputs[number].shape[len(operands.leading) :].numel() for number in range(self._map.row_inputs)]
         )
         self._body = fusion.body_for(self._map, self._user_function, self._device, width)
-        copies = _FUSED_COPIES if isinstance(self._body, fusion.Fused) and self._body.works else self._map.copies
+        copies = _FUSED_COPIES if isinstance(self._body, fusion.Fused) and self._body.is_trusted else self._map.copies
         rows = self._budget // 4 // (4 * max(1, width) * copies)
         self._block_rows = max(1, min(rows, _CPU_BLOCK // max(1, width)) if inputs[0].is_cpu else rows)
 
@@ -60,18 +63,20 @@ class Engine:
         if self._count == 0:
             results = describe_results(self._operands)
             return Mapped([each[:0] for each in as_tuple(results)], type(results), strategy)
-        mapped = Mapped([], Tensor, strategy)
+        mapped = Mapped([], Tensor, strategy, block_rows=self._block_rows)
         is_checked = self._user_function is not None and self._user_function.is_tracked
         for chunk, keeps in self._forward_chunks(strategy):
             tracked = mapped.strategy is Strategy.AHEAD or (mapped.strategy is Strategy.KEEP and keeps)
             if self._user_function is not None and mapped.done == chunk.start:
                 mapped.random_state = RandomState(self._device)
             buffers = [head.multiply(chunk, tracked=tracked, keeps=keeps and head.is_trained) for head in self._heads]
-            with record_function(PHASE_PREFIX + "row_function"):
+            with labelled(PHASE_PREFIX + "row_function"):
+                if self._user_function is not None and chunk.start == 0 and chunk.stop > 1:
+                    self._refuse_mixed_rows(chunk, buffers)
                 for block in self._blocks(chunk):
                     arguments = self._arguments(chunk, block, buffers, tracked)
                     with torch.set_grad_enabled(tracked or is_checked):
-                        returned = self._call(arguments, is_first=block.start == 0)
+                        returned = self._call(arguments, block.stop - block.start)
                     results, mapped.container = as_tuple(returned), type(returned)
                     if is_checked:
                         user_code.refuse_trained_closure(results[0], arguments)
@@ -97,11 +102,12 @@ class Engine:
         for rows, number, gradient in mapped.kept:
             (factor,) = upstream.values()
             self._heads[number].differentiate(rows, gradient, factor[rows].flatten().to(gradient.dtype))
+        self._block_rows = mapped.block_rows or self._block_rows
         held = sum(gradient.untyped_storage().nbytes() for _, _, gradient in mapped.kept)
         with contextlib.nullcontext() if mapped.random_state is None else mapped.random_state.replayed():
             for chunk in self._chunks(mapped.done, self._count, held):
                 buffers = [head.multiply(chunk, tracked=True, keeps=False) for head in self._heads]
-                with record_function(PHASE_PREFIX + "row_function"):
+                with labelled(PHASE_PREFIX + "row_function"):
                     self._differentiate_again(chunk, buffers, mapped, upstream)
                 self._finish_chunk(chunk, buffers, None)
                 del buffers
@@ -153,15 +159,17 @@ class Engine:
             arguments.append(products[within].detach().requires_grad_(tracked and head.is_trained))
         return arguments
 
-    def _call(self, arguments: list[Any], *, is_first: bool) -> Any:
-        count = len(arguments[-1] if self._heads else arguments[0])
-        if self._user_function is not None and is_first and count > 1:
-            is_rows = [self._operands.is_rows(number) for number in range(len(self._operands.inputs))]
-            user_code.refuse_mixed_rows(self._map.body, arguments, is_rows + [True] * len(self._heads))
+    def _call(self, arguments: list[Any], count: int) -> Any:
         returned = self._body(arguments)
         if any(result.shape[:1] != (count,) for result in as_tuple(returned)):
             raise ValueError("A consumer that runs chunk by chunk must give a result for each row: see `declare`")
         return returned
+
+    def _refuse_mixed_rows(self, chunk: slice, buffers: Any) -> None:
+        """On a few rows, since a block may hold only one."""
+        arguments = self._arguments(chunk, slice(0, min(chunk.stop, _TRIAL_ROWS)), buffers, False)
+        is_rows = [self._operands.is_rows(number) for number in range(len(self._operands.inputs))]
+        user_code.refuse_mixed_rows(self._map.body, arguments, is_rows + [True] * len(self._heads))
 
     def _differentiate_block(
         self,
@@ -201,18 +209,22 @@ class Engine:
 @contextlib.contextmanager
 def running(device: torch.device) -> Iterator[None]:
     """Around the engine, so that a trace shows it as an op."""
-    with record_function("grpo_ops::map_rows"), without_autocast(device), own_autograd(), torch.no_grad():
+    with labelled("grpo_ops::map_rows"), without_autocast(device), own_autograd(), torch.no_grad():
         yield
 
 
 def describe_results(operands: Operands) -> Any:
-    """The body's result for one row of zeros."""
+    """The body's result for one made-up row."""
     row_map, inputs = operands.row_map, list(operands.inputs)
+    if (function := user_code.function_among(inputs)) is not None and function.is_reduced:
+        return inputs[0].new_zeros(1, dtype=accumulator_dtype(inputs[0].dtype))
     for number in range(row_map.row_inputs):
-        inputs[number] = inputs[number].new_zeros((1, *inputs[number].shape[len(operands.leading) :]))
+        inputs[number] = inputs[number].new_full(
+            (1, *inputs[number].shape[len(operands.leading) :]), inputs[number].is_floating_point()
+        )
     shapes = [shape_of_products(head, inputs) for head in row_map.heads]
     with torch.no_grad():
-        return row_map.body([*inputs, *(inputs[0].new_zeros((1, width), dtype=dtype) for width, dtype in shapes)])
+        return row_map.body([*inputs, *(inputs[0].new_ones((1, width), dtype=dtype) for width, dtype in shapes)])
 
 
 def _within(chunk: slice, block: slice) -> slice:

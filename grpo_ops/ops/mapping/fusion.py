@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._modes import RandomState
 from grpo_ops.ops.mapping.definition import RowMap, as_tuple
+from grpo_ops.ops.mapping.isolation import RandomState
 from grpo_ops.ops.mapping.user_code import UserFunction
 
 Body = Callable[[Sequence[Any]], Any]
 _LEAST_WIDTH = 4096  # for a narrower vocabulary, no run would win the seconds of compiling back
+_NOISE = 1e-4
 _lock = threading.Lock()
 _fused: weakref.WeakKeyDictionary[RowMap, dict[Hashable, "Fused"]] = weakref.WeakKeyDictionary()
 
@@ -33,6 +34,7 @@ def body_for(row_map: RowMap, user: UserFunction | None, device: torch.device, w
         known = _fused.setdefault(row_map, {})
         if key not in known:
             known[key] = Fused(row_map.body)
+        known[key].repeat_weak_checks()
         return known[key]
 
 
@@ -47,18 +49,25 @@ class Fused:
         # Dynamo keeps a few variants for each code object, so each body gets its own.
         own = types.FunctionType(_call.__code__.replace(), _call.__globals__)
         self._body, self._compiled = body, torch.compile(own)
-        self._checked: set[bool] = set()
+        self._checked: dict[bool, bool] = {}  # whether each check had results large enough to show a fault
         self.works = True
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.works and bool(self._checked)
+
+    def repeat_weak_checks(self) -> None:
+        """A student may start as a copy of its teacher, where all is 0."""
+        self._checked = {tracked: True for tracked, was_strong in self._checked.items() if was_strong}
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         tensors = [each for each in arguments if isinstance(each, Tensor)]
         leaves = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
         if self.works and bool(leaves) not in self._checked:
-            self._check(arguments, leaves, tensors[0].device)
-            self._checked.add(bool(leaves))
+            self._checked[bool(leaves)] = self._check(arguments, leaves, tensors[0].device)
         return self._compiled(self._body, arguments) if self.works else self._body(arguments)
 
-    def _check(self, arguments: Sequence[Any], leaves: list[Tensor], device: torch.device) -> None:
+    def _check(self, arguments: Sequence[Any], leaves: list[Tensor], device: torch.device) -> bool:
         with (state := RandomState(device)).replayed():
             expected = _outcome(self._body, arguments, leaves)
             fault = None if state.is_current() else "it draws random numbers"
@@ -74,6 +83,7 @@ class Fused:
             self.works = False
             message = f"grpo_ops: a function of the logits' rows runs unfused on {device}, which is slower: {fault}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return all(_size(each) > 10 * _NOISE for each in expected)
 
 
 def _outcome(body: Body, arguments: Sequence[Any], leaves: list[Tensor]) -> list[Tensor]:
@@ -87,6 +97,9 @@ def _outcome(body: Body, arguments: Sequence[Any], leaves: list[Tensor]) -> list
 
 def _is_near(found: Tensor, expected: Tensor) -> bool:
     """Inductor does not round between half-precision steps, as the eager body does."""
-    finite = expected.isfinite()
-    error, size = ((each.float().where(finite, 0)).norm() for each in (found - expected, expected))
-    return bool(error <= 0.05 * size + 1e-4)
+    is_alike = torch.equal(found.isfinite(), expected.isfinite())
+    return is_alike and _size(found - expected) <= 0.05 * _size(expected) + _NOISE
+
+
+def _size(tensor: Tensor) -> float:
+    return float(tensor.float().nan_to_num(0, 0, 0).norm())

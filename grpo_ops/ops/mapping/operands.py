@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._modes import scale_gradient
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.workspace import prefer_huge_pages
 from grpo_ops.ops.checks import check_mask
 from grpo_ops.ops.groups import zero_where_masked
 from grpo_ops.ops.mapping.definition import RowMap
+from grpo_ops.ops.pending import scale_gradient
 
 
 class Operands:

@@ -30,10 +30,10 @@ def run_row_map(row_map: RowMap, mask: Tensor | None, reduction: str, *inputs: A
     wanted = [number for number, value in enumerate(inputs) if is_tracked and getattr(value, "requires_grad", False)]
     heads = [head_args(row_map, head, inputs) for head in row_map.heads if isinstance(head, LinearHead)]
     if is_traced(inputs[0]):
-        is_ahead = _strategy(row_map, wanted, is_summed, []) is Strategy.AHEAD
+        is_ahead = _strategy(row_map, inputs, wanted, is_summed, []) is Strategy.AHEAD
         container, results = opaque.run_opaque(row_map, mask, is_summed, is_ahead, wanted, inputs)
     else:
-        strategy, containers = _strategy(row_map, wanted, is_summed, heads), list[Any]()
+        strategy, containers = _strategy(row_map, inputs, wanted, is_summed, heads), list[Any]()
         results = _RowMap.apply(row_map, mask, is_summed, strategy, wanted, containers, *inputs)
         container = containers[0]
         for head in heads if strategy is Strategy.AHEAD else ():
@@ -50,9 +50,12 @@ def run_registered(key: str, mask: Tensor | None, reduction: str, *tensors: Tens
     return run_row_map(row_map, mask, reduction, *inputs)
 
 
-def _strategy(row_map: RowMap, wanted: list[int], is_summed: bool, heads: Sequence[HeadArgs]) -> Strategy:
+def _strategy(
+    row_map: RowMap, inputs: Sequence[Any], wanted: list[int], is_summed: bool, heads: Sequence[HeadArgs]
+) -> Strategy:
     shared = {number for number in wanted if number >= row_map.row_inputs}
-    if not wanted or row_map.underflows or (shared and row_map.settings.recompute):
+    underflows = row_map.underflows or any(inputs[each].dtype == torch.float16 for each in row_map.reads & set(wanted))
+    if not wanted or underflows or (shared and row_map.settings.recompute):
         return Strategy.RECOMPUTE
     if not shared or (is_summed and all(map(pending.may_hold_gradient, heads))):
         return Strategy.AHEAD
@@ -79,34 +82,39 @@ class _RowMap(torch.autograd.Function):
             operands = Operands(row_map, inputs, live_rows(inputs[0], mask), wanted)
             mapped = Engine(operands).forward(strategy)
             outputs = tuple(spread(each, operands, is_summed) for each in mapped.results)
+            is_done = mapped.strategy is Strategy.AHEAD
+            ahead = {number: operands.gradient(number) for number in (wanted if is_done else operands.gradients)}
         containers.append(mapped.container)
-        ctx.row_map, ctx.is_summed, ctx.wanted, ctx.ahead = row_map, is_summed, wanted, list(operands.gradients)
-        ctx.mapped, ctx.kept = replace(mapped, results=[], kept=[]), [each[:2] for each in mapped.kept]
-        ctx.count = len(inputs)
-        stored = *operands.gradients.values(), *(each[2] for each in mapped.kept)
-        constants = [output for output in outputs if not output.is_floating_point()]
-        save(
-            ctx,
-            [operands.live, None if mask is None else mask != 0, mapped.results[0], *inputs, *stored],
-            constant_outputs=constants,
-        )
+        if wanted:
+            ctx.row_map, ctx.is_summed, ctx.ahead = row_map, is_summed, list(ahead)
+            ctx.likes = {number: (inputs[number].shape, inputs[number].dtype) for number in wanted}
+            ctx.mapped, ctx.kept = replace(mapped, results=[], kept=[]), [each[:2] for each in mapped.kept]
+            stored = *ahead.values(), *(each[2] for each in mapped.kept), *(() if is_done else map(_savable, inputs))
+            constants = [output for output in outputs if not output.is_floating_point()]
+            unmasked_rows = None if mask is None else mask != 0
+            save(ctx, [operands.live, unmasked_rows, mapped.results[0], *stored], constant_outputs=constants)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         live, mask, results, *saved = restore(ctx)
-        inputs, stored, found = saved[: ctx.count], iter(saved[ctx.count :]), {}
-        ahead = {number: next(stored) for number in ctx.ahead}
-        mapped = replace(ctx.mapped, results=[results], kept=[(*each, next(stored)) for each in ctx.kept])
+        stored, found, is_done = iter(saved), {}, ctx.mapped.strategy is Strategy.AHEAD
         if upstream := {position: each for position, each in enumerate(gradients) if each is not None}:
+            for number in ctx.ahead:
+                dtype = ctx.likes[number][1] if is_done else accumulator_dtype(ctx.likes[number][1])
+                found[number] = scale_ahead(next(stored), next(iter(upstream.values())), mask, dtype)
+        if upstream and not is_done:
+            mapped = replace(ctx.mapped, results=[results], kept=[(*each, next(stored)) for each in ctx.kept])
             with running(live.device):
-                operands = Operands(ctx.row_map, inputs, live, ctx.wanted)
-                is_done = mapped.strategy is Strategy.AHEAD
-                for number, gradient in ahead.items():
-                    dtype = inputs[number].dtype if is_done else accumulator_dtype(gradient.dtype)
-                    operands.gradients[number] = scale_ahead(gradient, next(iter(upstream.values())), mask, dtype)
-                if not is_done:
-                    rows = {position: unmasked(each, operands, ctx.is_summed) for position, each in upstream.items()}
-                    Engine(operands).backward(mapped, rows)
-                found = {number: operands.gradient(number).view(inputs[number].shape) for number in ctx.wanted}
-        return *[None] * 6, *(found.get(number) for number in range(len(inputs)))
+                operands = Operands(ctx.row_map, list(stored), live, ctx.likes)
+                operands.gradients.update(found)
+                rows = {position: unmasked(each, operands, ctx.is_summed) for position, each in upstream.items()}
+                Engine(operands).backward(mapped, rows)
+                found = {number: operands.gradient(number) for number in ctx.likes}
+        shaped = {number: gradient.view(ctx.likes[number][0]) for number, gradient in found.items()}
+        return *[None] * 6, *(shaped.get(number) for number in range(len(ctx.needs_input_grad) - 6))
+
+
+def _savable(value: Any) -> Any:
+    """A teacher's logits may have been made in inference mode."""
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._modes import RandomState
 from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.ops.mapping.isolation import RandomState
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class UserFunction:
     def __call__(self, *rows: Tensor) -> Tensor:
         # Copies, to which it may write.
         arguments = [
-            each.to(accumulator_dtype(each.dtype), copy=True) if is_logits else each
+            each.to(accumulator_dtype(each.dtype), copy=True) if is_logits else each.clone()
             for each, is_logits in zip(rows, self.is_logits, strict=True)
         ]
         result, count = self.function(*arguments), len(rows[0])

@@ -1,5 +1,6 @@
 """A torch function that has no rule is followed through the operators that it is made of."""
 
+from operator import getitem
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def record_call(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, 
 def _is_torch_s(function: Any) -> bool:
     """Anybody else's may hold state, or a gradient of its own, which its operators do not show."""
     owner = getattr(function, "__objclass__", function)
-    return (getattr(owner, "__module__", None) or "").split(".")[0] in ("torch", "_operator")
+    return (getattr(owner, "__module__", None) or "").split(".")[0] in ("torch", getitem.__module__)
 
 
 class _Replay:
@@ -54,7 +55,7 @@ class _Replay:
                     result = function(*args, **kwargs)
             except Exception as error:  # it needs values, or it will say what is wrong when it is given them
                 raise Unsupported from error
-        if not calls or not all(isinstance(leaf, Tensor) for leaf in nested_leaves(result)):
+        if not (leaves := nested_leaves(result)) or not all(isinstance(leaf, Tensor) for leaf in leaves):
             raise Unsupported
         self._values = {id(stand_ins[key]): value for key, value in given.items()}
         with without_autocast(logits.device):

@@ -18,6 +18,7 @@ _NAMED = """sum mean logsumexp amax amin any all max min argmax argmin std var m
 _ALONG = (
     "linalg_vector_norm prod nansum mode nanmedian var_mean std_mean aminmax logcumsumexp cumprod flip roll".split()
 )
+_WITHOUT_DERIVATIVE = "airy", "bessel", "polynomial"  # a recorded step would claim to have one
 _MOST_COLUMNS = 16  # of a matrix that rows are multiplied by, which each block reads again
 
 
@@ -58,6 +59,8 @@ def _name_of(operator: Any) -> str:
 
 def is_known(operator: Any) -> bool:
     """Any other is decomposed further, if PyTorch knows how."""
+    if any(part in operator.__name__ for part in _WITHOUT_DERIVATIVE):
+        return False
     names = (*_NAMED, *_ALONG, "mm", "mv", "constant_pad_nd")
     return torch.Tag.pointwise in operator.tags or operator.__name__ in _RESPELLED or _name_of(operator) in names
 
