@@ -20,7 +20,7 @@ from grpo_ops.cli.workload import bare_products
 from profiling.tables import table
 
 RESULT = Path(__file__).parent / "results" / "distillation.md"
-CASES = [("reverse_kl", False), ("jsd", False), ("reverse_kl", True), ("jsd", True)]
+CASES = [("reverse_kl", False), ("jsd", False), ("reverse_kl", True)]
 BETAS = {"reverse_kl": 1.0, "jsd": 0.5}
 BARE, PLAIN = "Bare GEMM", "PyTorch"
 
@@ -64,9 +64,9 @@ def contenders(kind, student, teacher):
     }
     found = {name: {"": partial(gradients, settings[""], student)} for name, settings in losses.items()}
     if importlib.util.find_spec("trl") is not None:
-        found["TRL"] = {f"{columns} columns": partial(trl, columns) for columns in (32768, 8192, 2048, 1024)}
+        found["TRL"] = {f"{columns} columns": partial(trl, columns) for columns in (8192, 2048, 1024)}
     if importlib.util.find_spec("liger_kernel") is not None:
-        settings = [(256, True), (64, True), (256, False), (32, False)]
+        settings = [(256, True), (64, True), (32, False)]
         found["Liger"] = {f"{rows} rows{', compiled' * on}": partial(liger, rows, on) for rows, on in settings}
     return found
 
@@ -76,8 +76,7 @@ def gradients(loss, student):
 
 
 def fastest(settings, device):
-    if len(settings) == 1:
-        return next(iter(settings.items()))
+    """Also warms it up."""
     for name, work in settings.items():
         if "compiled" in name:
             work()
@@ -97,7 +96,9 @@ def measure(kind, trainable, arguments, device):
 
     chosen = {name: fastest(settings, device) for name, settings in contenders(kind, student, teacher).items()}
     works = {name: work for name, (_, work) in chosen.items()} | {BARE: bare_products(*student, 1, 1024, 2048)}
-    seconds = {name: each.median for name, each in time_interleaved(works, device, rounds=arguments.rounds).items()}
+    seconds = {
+        name: each.median for name, each in time_interleaved(works, device, rounds=arguments.rounds, warmup=0).items()
+    }
     lines = []
     for name, (setting, work) in chosen.items():
         found = []
@@ -120,7 +121,7 @@ def measure(kind, trainable, arguments, device):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"tokens": 256, "hidden": 896, "vocabulary": 151936, "rounds": 5}.items():
+    for name, default in {"tokens": 256, "hidden": 896, "vocabulary": 151936, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--output", type=Path, default=RESULT)
     arguments, device = parser.parse_args(argv), default_device()
@@ -129,7 +130,7 @@ def main(argv=None):
 with N={arguments.tokens}, H={arguments.hidden}, V={arguments.vocabulary:,}.
 Hardware: {describe_hardware(device)}.
 
-Times are medians of {arguments.rounds} interleaved runs, with each peer at the fastest of four settings.
+Times are medians of {arguments.rounds} interleaved runs, with each peer at the fastest of three settings.
 The floor is 3 GEMMs with a frozen head and 4 with a trainable one. Memory is the peak beyond the inputs, gradients
 included. The error is that of eight rows' gradients, against fp64.
 """

@@ -22,6 +22,7 @@ from grpo_ops.passes.consumers import LOGPROBS
 
 _THIN_ROWS = 16  # a sweep of fewer takes as long as reading the head does
 _THIN_SWEEPS = 2  # any more may be a loop
+_LOOP_PIECES = 64
 _ROWS_PER_THIN_SWEEP = 128  # about as many take as long in one sweep
 
 
@@ -57,7 +58,7 @@ class SweepMemo:
         self._lock = threading.RLock()
         self._lifetimes: list[Lifetime] = []  # of the sweeps that were made for a gradient
         self._thin_sweeps = self.served = 0
-        self._has_early_sweep = False
+        self._has_early_sweep = self._expects_loop = False
 
     @functools.cached_property
     def _numbers(self) -> Tensor:
@@ -68,6 +69,10 @@ class SweepMemo:
     def clear(self) -> None:
         with self._lock:
             self._tables, self._unlisted = {}, []
+
+    def note_pieces(self, count: int) -> None:
+        """Logits are only split into many pieces for a loop."""
+        self._expects_loop |= count >= _LOOP_PIECES
 
     def forget_early_sweeps(self) -> None:
         """The consumer that needs a gradient has come, and cannot use the rows that were kept for it."""
@@ -89,7 +94,7 @@ class SweepMemo:
             return run(*args)
         selections = [(step.function, resolve(step_args)) for step, step_args in node.meta["selections"]]
         key = head.scale, head.softcap, getattr(row_scale, "dtype", None), torch.is_inference_mode_enabled()
-        if tokens is None or (head.shard is None and (self._tables or self._unlisted)):
+        if tokens is None or (head.shard is None and (self._tables or self._unlisted or self._expects_loop)):
             ids = None if tokens is None else tokens.flatten().long()
             request = Request(self._rows(selections), _flat(row_scale), ids, bool(head.trained))
             live = None if mask is None else check_mask(mask).flatten().nonzero()[:, 0]
@@ -136,10 +141,11 @@ class SweepMemo:
 
         Not if each turn has its own backward pass, which would free a sweep that the others share.
         """
-        self._thin_sweeps += len(request.rows) < _THIN_ROWS
-        is_loop = len(request.rows) < _THIN_ROWS and self._thin_sweeps > max(
-            _THIN_SWEEPS, self._numbers.numel() // _ROWS_PER_THIN_SWEEP
-        )
+        if len(request.rows) >= _THIN_ROWS:
+            return False
+        self._thin_sweeps += 1
+        enough = max(_THIN_SWEEPS, self._numbers.numel() // _ROWS_PER_THIN_SWEEP)
+        is_loop = self._expects_loop or self._thin_sweeps > enough
         return is_loop and not any(lifetime.is_over for lifetime in self._lifetimes[:_THIN_SWEEPS])
 
     def _sweep(self, call: _SharedCall, request: Request) -> SweepResults:

@@ -5,6 +5,7 @@ either normaliser, which shifts every d of a row, would be as large as the resul
 are second order in d, so that such a shift cancels.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from grpo_ops import _validation as validation
 
 KINDS = "reverse_kl", "forward_kl", "jsd"
+_LOG2_E = math.log2(math.e)
 _FAR = 1e30  # stands for an infinite gap, and unlike one can be multiplied by 0
 _JSD_GAP = 30.0  # beyond it, one side's share of the mixture is below rounding
 
@@ -57,20 +59,19 @@ class _Divergence(torch.autograd.Function):
 def _value_and_gradient(logits: Tensor, teacher: Tensor, kind: str, mix: float) -> tuple[Tensor, Tensor]:
     log_p, log_q = logits.log_softmax(-1), teacher.log_softmax(-1)
     gap = (log_p - log_q).nan_to_num_(0, _FAR, -_FAR)  # an id that both ban has no gap; NaN still reaches p or q
-    p, q = log_p.exp_(), log_q.exp_()
+    p, q = log_p.mul_(_LOG2_E).exp2_(), log_q.mul_(_LOG2_E).exp2_()  # half the time of exp on a CPU
     if kind == "jsd":
         over_mixture = gap.clamp_(-_JSD_GAP, _JSD_GAP).neg().expm1_().mul_(mix).log1p_().neg_()  # log(p / mixture)
-        value = (over_mixture * p).lerp_(torch.sub(over_mixture, gap).mul_(q), mix).sum(-1)
+        value = gap.sub_(over_mixture).mul_(q).mul_(-mix).addcmul_(over_mixture, p, value=1 - mix).sum(-1)
         # Where the teacher has no mass the ratio is at its largest, and the gradient must be 0 and not its rounding.
         terms = over_mixture.sub_(over_mixture.amax(-1, keepdim=True)).mul_(p)
         return value, _centred_(_centred_(terms, p), p).mul_(1 - mix)
-    # p - q, without the cancellation. It sums to 0, but for the shift.
     is_reverse = kind == "reverse_kl"
     is_infinite = gap.amax(-1) == _FAR if is_reverse else gap.amin(-1) == -_FAR
-    difference = (gap * 0.5).tanh_().mul_(p + q)
-    shift = difference.sum(-1, keepdim=True)
+    difference = gap.abs().neg_().expm1_().copysign_(gap)
     terms = gap.mul_(p if is_reverse else q)
-    total = terms.sum(-1, keepdim=True)
+    difference.mul_(q.clamp_(min=p))  # p - q, without the cancellation. It sums to 0, but for the shift.
+    shift, total = difference.sum(-1, keepdim=True), terms.sum(-1, keepdim=True)
     value = (total - shift if is_reverse else shift - total)[:, 0].clamp(min=0).masked_fill(is_infinite, torch.inf)
     if is_reverse:
         return value, _centred_(terms.addcmul_(p, total, value=-1), p)
