@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from grpo_ops import _validation as validation
@@ -49,8 +48,8 @@ def _as_rows(name: str, other: Tensor, logits: Tensor) -> Tensor:
     if other.shape[: logits.ndim - 1] != (leading := logits.shape[:-1]):
         raise ValueError(f"{name} has shape {tuple(other.shape)}; expected one that starts with {tuple(leading)}")
     if isinstance(other, DeferredLogits):
-        if other.ndim != logits.ndim:  # such as one column
-            other = torch.ops.aten.alias(other)
+        if other.ndim != logits.ndim:  # such as one column, whose copy is an ordinary tensor
+            other = other.clone()
         elif not is_narrow(other.shape[-1], logits.shape[-1]):
             validation.require_vocabulary(name, other.shape, logits.shape)
     return other.to(logits.device)

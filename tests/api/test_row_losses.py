@@ -115,6 +115,7 @@ def test_masked_rows_may_hold_anything_and_all_may_be_masked(frozen, reduction, 
         assert all(each.isfinite().all() and bool(each.any()) == bool(mask.any()) for each in found)
 
 
+@pytest.mark.filterwarnings("error:grpo_ops")
 def test_columns_of_deferred_logits_are_tensors_like_any_other():
     case = random_case(B, T, H, V)
 
