@@ -22,12 +22,13 @@ def record_call(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, 
     except Unsupported as refusal:
         if not (recorder.has_head and _is_torch_s(function)) or writes_in_place(function, kwargs):
             raise
-        try:
-            if in_float32:
-                args, kwargs = map_nested((args, kwargs), lambda value: widened(recorder, value))
-            return _Replay(recorder).run(function, args, kwargs)
-        except Unsupported:
-            raise refusal from None
+        reason = str(refusal)  # the exception itself would close a reference cycle around the logits
+    try:
+        if in_float32:
+            args, kwargs = map_nested((args, kwargs), lambda value: widened(recorder, value))
+        return _Replay(recorder).run(function, args, kwargs)
+    except Unsupported:
+        raise Unsupported(reason) from None
 
 
 def _is_torch_s(function: Any) -> bool:
