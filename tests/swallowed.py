@@ -43,8 +43,8 @@ def watched(function):
             with watch:
                 return function(*args, **kwargs)
         finally:
-            passing_on = sys.exc_info()[1]
-            caught = [(call, error) for call, error in watch.raised if error is not passing_on]
+            passing_on = id(sys.exc_info()[1])  # the exception itself would close a reference cycle with this frame
+            caught = [(call, error) for call, error in watch.raised if id(error) != passing_on]
             errors.extend(f"{function.__qualname__} caught {error!r} from {call}" for call, error in caught)
 
     return run

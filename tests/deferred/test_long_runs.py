@@ -76,7 +76,6 @@ def test_a_thousand_steps_leave_nothing_behind_without_the_garbage_collector():
 )
 def test_hidden_states_are_freed_at_once(use):
     model, seen = grpo_ops.compile(PlainLM()), []
-    use(model(torch.randint(101, (2, 7))))  # modules that torch imports on first use hold on to the importing frames
     model.lm_head.register_forward_pre_hook(lambda _, args: seen.append(weakref.ref(args[0].untyped_storage())))
     gc.disable()
     try:
