@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import grpo_ops
 from grpo_ops import DeferredLogits, defer_logits, selective_log_softmax
-from tests.deferred.operations import Doubled, SumOfCubes
+from tests.deferred.operations import Doubled, Reversed, SumOfCubes
 from tests.oracles import relative_error
 from tests.support import PlainLM, dense_logprobs, gradients_of, op_log
 
@@ -296,18 +296,8 @@ def nested_with_a_hook(logits):
     return torch.cat(nested.unbind()).logsumexp(-1)
 
 
-class _Tripled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, nested):
-        return nested * 3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 3
-
-
 def nested_into_a_function(logits):
-    return _Tripled.apply(without_padding(logits, (0, 0), (7, 4))).values()
+    return Reversed.apply(without_padding(logits, (0, 0), (7, 4))).values()
 
 
 def written_through_a_nested_tensor(logits):

@@ -199,9 +199,11 @@ class Engine:
 
     def _finish_chunk(self, chunk: slice, buffers: Any, kept: list[tuple[slice, int, Tensor]] | None) -> None:
         for number, (head, (_, gradient)) in enumerate(zip(self._heads, buffers, strict=True)):
-            if head.is_trained and kept is None:
+            if not head.is_trained:
+                continue
+            if kept is None:
                 head.differentiate(chunk, gradient)
-            elif head.is_trained and kept is not None:
+            else:
                 pending.note_kept_rows(gradient)
                 kept.append((chunk, number, gradient))
 
