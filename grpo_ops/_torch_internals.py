@@ -5,7 +5,7 @@ import functools
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,13 +14,14 @@ from torch import Tensor
 F = TypeVar("F", bound=Callable[..., Any])
 REPLICATE_METHOD = "_replicate_for_data_parallel"  # what nn.DataParallel calls to copy a module
 CALL_METHOD = "_call_impl"  # what calling a module runs, hooks included
-WRAPPED_MODULES = "module", "_orig_mod", "_fsdp_wrapped_module"  # the child of DDP or DeepSpeed, torch.compile, FSDP1
+COMPILED_MODULE = "_orig_mod"  # the child of what torch.compile returns
+WRAPPED_MODULES = "module", COMPILED_MODULE, "_fsdp_wrapped_module"  # also of DDP or DeepSpeed, and of FSDP1
 # What a tensor subclass is asked for under a private name.
 SIZE_METHODS, STORAGE_METHODS, GRADIENT_PROPERTIES = ["_is_view"], ["_typed_storage"], ["_grad"]
 CALLER_KEYWORD = "_stacklevel"  # of softmax
 DDP_OUTPUT_NODE = "_DDPSinkBackward"
 _NO_SUBSTITUTE: Any = object()
-_DEFERRING = "deferred logits"
+_DEFERRING, _SHARING = "deferred logits", "shared prefixes"
 
 
 def _serves(feature: str, otherwise: Any = _NO_SUBSTITUTE) -> Callable[[F], F]:
@@ -46,6 +47,19 @@ def _serves(feature: str, otherwise: Any = _NO_SUBSTITUTE) -> Callable[[F], F]:
 def without_dynamo(function: F, *, recursive: bool = True) -> F:
     # The public form would import Dynamo, and Triton with it.
     return cast(F, getattr(torch, "_disable_dynamo", torch.compiler.disable)(function, recursive=recursive))
+
+
+def untraced(function: F) -> F:
+    """Keeps `torch.compile` out of this function, but lets it compile what the function calls."""
+    return without_dynamo(function, recursive=False)
+
+
+@untraced
+def dynamo_is_active() -> bool:
+    """Whether a `torch.compile` further up the stack would compile the next call. Ask from an `untraced` function."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return callable(getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)())
 
 
 @_serves(_DEFERRING)
@@ -169,6 +183,48 @@ def is_compiled(module: torch.nn.Module) -> bool:
 @_serves("quantised heads")
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+@_serves(_SHARING, otherwise=None)
+def hook_tables(modules: Iterable[torch.nn.Module]) -> list[tuple[torch.nn.Module | None, dict[int, Any]]] | None:
+    """Those that hold any hook, with their module, or with None if they are for all modules."""
+    shared = torch.nn.modules.module
+    tables: list[Any] = [
+        (None, shared._global_forward_pre_hooks),
+        (None, shared._global_forward_hooks),
+        (None, shared._global_backward_pre_hooks),
+        (None, shared._global_backward_hooks),
+    ]
+    for each in modules:
+        if each._forward_pre_hooks or each._forward_hooks or each._backward_pre_hooks or each._backward_hooks:
+            own = each._forward_pre_hooks, each._forward_hooks, each._backward_pre_hooks, each._backward_hooks
+            tables += [(each, table) for table in own]
+    return [(module, table) for module, table in tables if table]
+
+
+@_serves(_SHARING, otherwise={})
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+@functools.cache
+@_serves(_SHARING, otherwise=False)
+def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> bool:
+    """From now on, both kinds of checkpoint call `wrap` in their first run, on the function that they run again."""
+    frame: Any = torch.utils.checkpoint._CheckpointFrame
+    reentrant: Any = torch.utils.checkpoint.CheckpointFunction
+    create, forward = frame.__init__, reentrant.forward
+
+    @functools.wraps(create)
+    def create_wrapped(self: Any, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
+        create(self, wrap(recompute_fn), *args, **kwargs)
+
+    @functools.wraps(forward)
+    def forward_wrapped(ctx: Any, run_function: Any, *args: Any) -> Any:
+        return forward(ctx, wrap(run_function), *args)
+
+    frame.__init__, reentrant.forward = create_wrapped, staticmethod(forward_wrapped)
+    return True
 
 
 def undo_module_compile(module: torch.nn.Module) -> None:

@@ -59,6 +59,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(children[0][1]) if len(children) == 1 and children[0][0] in internals.WRAPPED_MODULES else model
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether running it takes collectives, so that no rank may run it more often than another."""
+    return is_distributed() and any(is_dtensor(each) or is_gathered(each) for each in model.parameters())
+
+
 def hold(parameter: Tensor) -> Held:
     if not is_distributed():
         return Held(parameter)

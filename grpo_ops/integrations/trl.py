@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,10 +20,13 @@ from torch import Tensor, nn
 
 from grpo_ops.api.grpo import grpo_loss
 from grpo_ops.api.logprobs import selective_log_softmax
+from grpo_ops.integrations import regrouping
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.compile import language_model
-from grpo_ops.trainer.forward import forward_in_layout
+from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.sharing.verdicts import is_known_to_share
+from grpo_ops.trainer.forward import forward_in_layout, shares_prefixes
 from grpo_ops.trainer.layout import Layout
 
 __all__ = ["GRPOTrainer"]
@@ -42,6 +46,7 @@ if _VERSION < _OLDEST_VERSION:
 
 # A subclass that overrides one of these has changed the objective, which grpo_loss would not know.
 _PARTS_OF_THE_LOSS = ("_get_per_token_logps_and_entropies", "get_off_policy_mask", "get_gamma_weights")
+_AROUND_THE_LOSS = ("compute_loss", "_compute_loss")  # an override may add a term that depends on the micro-batch
 
 _ALSO_THE_MODEL_S = {"labels", "shift_labels", "num_items_in_batch"}  # of the arguments of TRL's forward
 
@@ -81,16 +86,49 @@ class GRPOTrainer(trl.GRPOTrainer):
             stand_in, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *args, **kwargs
         )
 
-    def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        batch: dict[str, Any] = super()._generate_and_score_completions(*args, **kwargs)
+        if self._may_regroup():
+            batch[regrouping.ORIGINAL_ROW] = torch.arange(len(batch["prompt_ids"]))
+        return batch
+
+    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        inputs: dict[str, Any] = super()._prepare_inputs(*args, **kwargs)
+        if regrouping.ORIGINAL_ROW not in inputs:
+            return inputs
+        batches: list[dict[str, Any]] = self._buffered_inputs
+        self._buffered_inputs: Any = regrouping.regrouped(batches, self._micro_batches_in_one_step())
+        return self._buffered_inputs[self._step % self.args.steps_per_generation]
+
+    def _micro_batches_in_one_step(self) -> int:
+        """Each run of so many lies within one optimiser step, however often it is trained on."""
+        return math.gcd(self.args.steps_per_generation, self.args.gradient_accumulation_steps)
+
+    def _may_regroup(self) -> bool:
+        """Whether that would save work, and leave the update as it is: these terms are means over a micro-batch."""
+        depends_on_split = self.loss_type == "bnpo" or self._entropy_bonus_enabled or self.aux_loss_enabled
+        if depends_on_split or self._micro_batches_in_one_step() == 1 or not self._has_stock_loss():
+            return False
+        is_overridden = any(
+            _function_of(getattr(self, name)) is not getattr(GRPOTrainer, name) for name in _AROUND_THE_LOSS
+        )
+        if is_overridden or not shares_prefixes(self.model):
+            return False
+        with self.accelerator.autocast():
+            return is_known_to_share(base_model_of(language_model(self.model)))
+
+    def _has_stock_loss(self) -> bool:
         # Neither evaluation nor an entropy quantile, which needs every score first, gains from a single pass.
         # Another release may have changed a formula.
         is_one_pass = _VERSION == _TESTED_VERSION and self.model.training and self.top_entropy_quantile >= 1
-        is_stock = (
+        return (
             is_one_pass
             and super()._compute_loss.__func__ is trl.GRPOTrainer._compute_loss
             and all(_function_of(getattr(self, name)) is getattr(GRPOTrainer, name) for name in _PARTS_OF_THE_LOSS)
         )
-        if not is_stock:
+
+    def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        if not self._has_stock_loss():
             return super()._compute_loss(model, inputs)
 
         steps, old_logprobs, losses = self.current_gradient_accumulation_steps, inputs.get("old_per_token_logps"), []
@@ -191,7 +229,8 @@ class _StandIn:
             )
         start, support = input_ids.shape[1] - self.completion_width, inputs.pop("support_ids", None)
         multiple, config = self.trainer.pad_to_multiple_of or 1, self.trainer.model.config.get_text_config()
-        layout = Layout.of(attention_mask[:, :start], attention_mask[:, start:], multiple, needs_prompts=False)
+        ids = input_ids if all(map(shares_prefixes, {self.trainer.model, self.model})) else None  # policy and reference
+        layout = Layout.of(attention_mask[:, :start], attention_mask[:, start:], multiple, needs_prompts=False, ids=ids)
         wants_aux_loss = inputs.pop("output_router_logits", False)
         if getattr(config, "output_router_logits", False):
             inputs["output_router_logits"] = False  # the model's own balancing loss fails if no layer is sparse
@@ -221,8 +260,8 @@ def _balancing_loss(config: Any, router_logits: list[Tensor], mask: Tensor) -> T
 @contextlib.contextmanager
 def _router_logits_of(model: nn.Module) -> Iterator[list[Tensor]]:
     """Asks the backbone for them, as TRL does, and keeps them from the model around it. Fills the list at the end."""
-    inner: Any = language_model(model)
-    backbone, calls = (inner.get_base_model() if hasattr(inner, "get_base_model") else inner).base_model, []
+    inner: Any = base_model_of(language_model(model))
+    backbone, calls = inner.base_model, []
     found: list[Tensor] = []
 
     def ask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -239,7 +278,7 @@ def _router_logits_of(model: nn.Module) -> Iterator[list[Tensor]]:
         yield found
     if not calls:
         raise RuntimeError(f"{type(inner).__name__} never called its base_model, which gives the router logits")
-    found += calls[0]
+    found += calls[-1]  # any others are the probe's
 
 
 @contextlib.contextmanager

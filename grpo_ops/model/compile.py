@@ -14,6 +14,8 @@ from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.model import overrides
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.overrides import STATE, State
+from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.sharing.verdicts import require_sharing
 from grpo_ops.model.tied import head_or_tied
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,6 +28,7 @@ def compile(
     strict: bool = False,
     trunk_backend: str | Callable[..., Any] | None = None,
     options: KernelOptions | None = None,
+    share_prefixes: bool | None = None,
 ) -> Model:
     """Makes `model` return `DeferredLogits`, in place. Its class, `state_dict` and `generate()` stay as they were.
 
@@ -37,12 +40,19 @@ def compile(
         strict: Raise, instead of warning, where logits would be built in full.
         trunk_backend: A `torch.compile` backend, such as `"inductor"`, for the decoder blocks.
         options: How the ops sweep the vocabulary.
+        share_prefixes: Whether a prefix that rows share runs once, and padding not at all. By default that holds in
+            `completion_forward` and the TRL drop-in. With `True` it holds in every call, whose logits at padding then
+            mean nothing, and a model that cannot share is refused.
     """
     target = language_model(model)
     check_options(options)
     if not isinstance(strict, bool):
         raise TypeError(f"strict is a {type(strict).__name__}; expected a bool")
+    if share_prefixes is not None and not isinstance(share_prefixes, bool):
+        raise TypeError(f"share_prefixes is a {type(share_prefixes).__name__}; expected None or a bool")
     blocks = [] if trunk_backend is None else _decoder_blocks(target, trunk_backend)
+    if share_prefixes:
+        require_sharing(base_model_of(target))
 
     if STATE not in vars(target):
         names = ["forward", *(["generate"] if hasattr(type(target), "generate") else [])]
@@ -50,6 +60,7 @@ def compile(
     overrides.reinstall(target)
     state: State = vars(target)[STATE]
     state.enabled, state.options, state.policy.strict = True, encode(options), strict
+    state.share_prefixes = share_prefixes
     _restore_blocks(state)
     state.compiled_blocks = [block for block in blocks if not internals.is_compiled(block)]
     for block in state.compiled_blocks:
@@ -71,7 +82,7 @@ def uncompile(model: Model) -> Model:
 
 
 def is_compiled(model: nn.Module) -> bool:
-    return any(STATE in vars(module) and vars(module)[STATE].enabled for module in model.modules())
+    return overrides.state_within(model) is not None
 
 
 def policy_within(model: nn.Module) -> nn.Module:

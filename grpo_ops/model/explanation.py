@@ -13,7 +13,12 @@ from grpo_ops.deferred.reporting import Collecting
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.model.compile import language_model
 from grpo_ops.model.interception import ForwardPass, intercepting
-from grpo_ops.model.overrides import STATE
+from grpo_ops.model.overrides import STATE, state_within
+from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.sharing.call import takes
+from grpo_ops.model.sharing.forms import handled
+from grpo_ops.model.sharing.outcome import TURNED_OFF, listening
+from grpo_ops.model.sharing.sharer import Sharer
 from grpo_ops.model.step_costs import StepExplanation, explain_step
 from grpo_ops.model.tied import head_or_tied
 from grpo_ops.ops import public
@@ -37,6 +42,7 @@ class Explanation:
     _before: fx.Graph | None  # None if the logits were materialised
     _after: Program | None
     _materialised_because: tuple[str, ...]
+    _sharing: str = ""
 
     @property
     def _steps(self) -> list[str]:
@@ -45,6 +51,9 @@ class Explanation:
         return [node.meta["step"].name for node in self._before.nodes if node.op == "call_function"][1:-1]
 
     def __repr__(self) -> str:
+        return "\n\n".join(filter(None, [self._of_logits(), self._sharing]))
+
+    def _of_logits(self) -> str:
         title = f"{self._model}: logits {list(self._shape)}, {str(self._dtype).removeprefix('torch.')}"
         if self._before is None or self._after is None:
             reasons = self._materialised_because or ("The forward pass computes them without calling its head.",)
@@ -74,7 +83,7 @@ class Explanation:
 
 @stored_as("grpo_ops.compilation.explain.explain")
 def explain(model: nn.Module, step: Any = None, **inputs: Any) -> Explanation | StepExplanation:
-    """Reports what becomes of a model's logits. The model need not be compiled, and stays as it is in that.
+    """Reports what becomes of a model's logits and of shared prefixes. The model need not be compiled.
 
     With `step`, a function without arguments that runs the model, the loss and the backward pass, it runs that once,
     and lists each use of the logits with its route, GEMMs and memory. Otherwise it runs `model(**inputs)`, by default
@@ -91,19 +100,27 @@ def explain_forward(model: nn.Module, inputs: dict[str, Any]) -> Explanation:
     target = language_model(model)
     head = head_or_tied(target)
     assert head is not None
-    if not inputs:
+    base, state, is_given = base_model_of(target), state_within(target), bool(inputs)
+    if not is_given:
         inputs = {"input_ids": torch.zeros((2, 8), dtype=torch.long, device=next(target.parameters()).device)}
+        inputs |= {"use_cache": False} if takes(base, "use_cache") else {}
     reporter, options = Collecting(), vars(target)[STATE].options if STATE in vars(target) else ""
+    setting, blocks = (None, []) if state is None else (state.share_prefixes, state.compiled_blocks)
     devices = list({parameter.device.index for parameter in target.parameters() if parameter.is_cuda})
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices),
         intercepting(ForwardPass(target, head, options, reporter, decodes=False)),
+        handled({} if setting is False else {base: Sharer(base, compiled_blocks=blocks)}),
+        listening() as outcomes,
     ):
         output = target(**inputs)
     logits = _logits_in(output)
+    where = " in completion_forward, the TRL drop-in, or with share_prefixes=True" * (setting is None)
+    found = [TURNED_OFF] if setting is False else outcomes
+    sharing = "\n".join(f"Shared prefixes{where}:\n  {each.describe(counted=is_given)}" for each in found)
     report = Explanation(
-        type(target).__name__, tuple(logits.shape), logits.dtype, 0, None, None, tuple(reporter.reasons)
+        type(target).__name__, tuple(logits.shape), logits.dtype, 0, None, None, tuple(reporter.reasons), sharing
     )
     if not is_plainly_deferred(logits):
         return report

@@ -6,7 +6,6 @@ model. So the head is looked up on each call, and is left untouched between call
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,7 +21,8 @@ from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.deepspeed import without_zero_linear
 from grpo_ops.distributed.wrappers import dtensors_of, unplaced
 from grpo_ops.model.capture import HeadCapture, vocabulary_sizes
-from grpo_ops.model.replay import Rerouted, has_packed_weights
+from grpo_ops.model.detours import Detour, detoured
+from grpo_ops.model.replay import has_packed_weights
 from grpo_ops.model.tied import TiedCapture, embeddings_of
 
 
@@ -54,7 +54,6 @@ class ForwardPass:
 
 
 _current: ContextVar[ForwardPass | None] = ContextVar("grpo_ops_forward_pass", default=None)
-_lock = threading.Lock()
 
 
 def in_forward_pass_of(head: nn.Module) -> bool:
@@ -72,11 +71,8 @@ def intercepting(forward_pass: ForwardPass) -> Iterator[None]:
             stack.enter_context(TiedCapture(functools.partial(_run_tied, forward_pass)))
             yield
             return
-        for module in (
-            head,
-            *(module for module in head.modules() if module is not head and has_packed_weights(module)),
-        ):
-            stack.enter_context(_rerouted(module))
+        packed = [module for module in head.modules() if module is not head and has_packed_weights(module)]
+        stack.enter_context(detoured([head, *packed], _Intercepted))
         if dtensors_of(head):  # this hook comes after those of the head's parallel style
             stack.enter_context(head.register_forward_hook(lambda _, inputs, logits: unplaced(logits)))
         yield
@@ -96,30 +92,7 @@ def _run_tied(current: ForwardPass, hidden: Tensor, gemm: Callable[[], Any]) -> 
     return logits
 
 
-@contextlib.contextmanager
-def _rerouted(module: nn.Module) -> Iterator[None]:
-    with _lock:  # threads may share a model
-        detour = vars(module).get("forward")
-        if not isinstance(detour, _Detour):
-            detour = vars(module)["forward"] = _Detour(module.forward, module, detour is not None)
-        detour.users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            detour.users -= 1
-            if detour.users == 0 and detour.was_overridden:
-                vars(module)["forward"] = detour.forward
-            elif detour.users == 0:
-                del vars(module)["forward"]
-
-
-@dataclass
-class _Detour(Rerouted):
-    module: nn.Module
-    was_overridden: bool
-    users: int = 0
-
+class _Intercepted(Detour):
     @without_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         current = _current.get()

@@ -15,11 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from grpo_ops._stored import stored_as
-from grpo_ops._torch_internals import CALL_METHOD, REPLICATE_METHOD, without_dynamo
+from grpo_ops._torch_internals import CALL_METHOD, REPLICATE_METHOD, untraced, without_dynamo
 from grpo_ops.deferred.reporting import Reporter
 from grpo_ops.integrations import adapters
 from grpo_ops.model.capture import find_head
+from grpo_ops.model.detours import undetoured
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
+from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.sharing.forms import handled, is_handled
+from grpo_ops.model.sharing.sharer import Sharer
 from grpo_ops.model.tied import head_or_tied
 
 STATE = "_grpo_ops"
@@ -38,11 +42,7 @@ class State:
     options: str = ""
     enabled: bool = True
     compiled_blocks: list[nn.Module] = field(default_factory=list)
-
-
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `torch.compile` out of this function, but lets it compile what the function calls."""
-    return without_dynamo(function, recursive=False)
+    share_prefixes: bool | None = None
 
 
 @without_dynamo
@@ -66,12 +66,31 @@ def _enter_forward(model: nn.Module, stack: contextlib.ExitStack) -> ForwardPass
     return forward_pass
 
 
+@without_dynamo
+def _enter_sharing(model: nn.Module, inner: Callable[..., Any], stack: contextlib.ExitStack) -> Sharer | None:
+    """Returns the sharer if `inner` is the language model's own forward. Otherwise it waits for that to be called."""
+    state = vars(model)[STATE]
+    if not state.share_prefixes or is_handled(base := base_model_of(model)):
+        return None
+    sharer = Sharer(base, is_required=True, compiled_blocks=state.compiled_blocks)
+    if base is model and inner != original(model, CALL_METHOD):
+        return sharer
+    stack.enter_context(handled({base: sharer}))
+    return None
+
+
+def state_within(model: nn.Module) -> State | None:
+    states = (vars(module).get(STATE) for module in model.modules())
+    return next((state for state in states if state is not None and state.enabled), None)
+
+
 @stored_as(f"{_STORED}.forward")
-@_untraced
+@untraced
 def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         forward_pass = _enter_forward(model, stack)
-        output = inner(*args, **kwargs)
+        sharer = None if forward_pass is None else _enter_sharing(model, inner, stack)
+        output = inner(*args, **kwargs) if sharer is None else sharer(inner, args, kwargs)
     if forward_pass is not None and not forward_pass.reached_head:
         _report_skipped_head(forward_pass, output)
     return output
@@ -101,7 +120,7 @@ def _is_loss_or_hidden(output: Any, forward_pass: ForwardPass) -> bool:
 
 
 @stored_as(f"{_STORED}.generate")
-@_untraced
+@untraced
 def generate(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Decoding needs the logits themselves, and runs exactly the code that it ran before."""
     state = vars(model).get(STATE)
@@ -120,7 +139,7 @@ def install(model: nn.Module, state: State) -> None:
 
 @without_dynamo
 def is_overridden(model: nn.Module) -> bool:
-    return isinstance(vars(model).get("forward"), Override)
+    return isinstance(undetoured(vars(model).get("forward")), Override)
 
 
 def reinstall(model: nn.Module) -> None:
@@ -184,7 +203,7 @@ def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], unboun
     return model
 
 
-@_untraced
+@untraced
 def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Kernel libraries replace an instance's `forward`, ours included."""
     inner = original(model, CALL_METHOD)
@@ -228,7 +247,7 @@ class Override:
         if self.__self__ is not None:  # a pickle that does not go through `rebuild`
             _guard(self.__self__)
 
-    @_untraced
+    @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(self.__self__, self._inner(self.__self__), *args, **kwargs)
 

@@ -12,17 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from grpo_ops._modes import autocast_dtype, without_autocast
+from grpo_ops._randomness import RandomState
 from grpo_ops._torch_internals import has_hooks, version
 from grpo_ops._validation import FLOAT_DTYPES
+from grpo_ops.model.detours import undetoured
 
 _DEPTH = 3  # of the objects within a layer's attributes that are kept as they were, such as its configuration
-
-
-@dataclass
-class Rerouted:
-    """Stands in for a module's forward during one forward pass."""
-
-    forward: Callable[..., Any]
 
 
 def has_packed_weights(module: nn.Module) -> bool:
@@ -61,7 +56,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 def _bound_to(twin: nn.Module, module: nn.Module, value: Any) -> Any:
     """A method of `module`, or a partial of it such as accelerate's hooks leave, as one of `twin`."""
-    value = value.forward if isinstance(value, Rerouted) else value
+    value = undetoured(value)
     if isinstance(value, MethodType) and value.__self__ is module:
         return MethodType(value.__func__, twin)
     if isinstance(value, functools.partial) and len(value.args) == 1 and value.args[0] is module:
@@ -131,7 +126,7 @@ class Replay:
 def has_hidden_code(module: nn.Module) -> bool:
     """Whether its forward runs a child's hook, or a function that would not take a copy for the module."""
     for each in module.modules():
-        forward = each.forward.forward if isinstance(each.forward, Rerouted) else each.forward
+        forward = undetoured(each.forward)
         if _bound_to(module, each, forward) is forward or (each is not module and has_hooks(each)):
             return True
     return False
@@ -159,8 +154,7 @@ class Snapshot:
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._attributes = [(each, _attributes(each)) for each in module.modules()]
         self._buffers = [(each, version(each), each.clone()) for each in module.buffers() if each.ndim < 2]
-        self._devices = [] if device.type in ("cpu", "meta") else [device]
-        self._states = _random_states(self._devices)
+        self._random = RandomState(device)
         values = [value for each in module.modules() for value in vars(each).values()]
         tensors = [each for each in values if isinstance(each, Tensor)]
         self._others = [(each, version(each), each.clone() if each.ndim < 2 else None) for each in tensors]
@@ -174,7 +168,7 @@ class Snapshot:
         """Returns whether anything had changed."""
         modules = [(each, earlier) for each, earlier in self._attributes if not _same(earlier, vars(each))]
         buffers = [(each, values) for each, earlier, values in self._buffers if version(each) != earlier]
-        has_drawn = not all(map(torch.equal, self._states, _random_states(self._devices)))
+        has_drawn = not self._random.is_current()
         generators = [(each, state) for each, state in self._generators if not torch.equal(each.get_state(), state)]
         for generator, state in generators:
             generator.set_state(state)
@@ -185,10 +179,7 @@ class Snapshot:
         for tensor, earlier, contents in self._others:
             if contents is not None and version(tensor) != earlier:
                 tensor.detach().copy_(contents)
-        if has_drawn:
-            torch.set_rng_state(self._states[0])
-            for device, state in zip(self._devices, self._states[1:], strict=True):
-                torch.get_device_module(device).set_rng_state(state, device)
+        self._random.restore()
         return bool(modules or buffers or generators or has_drawn)
 
 
@@ -203,10 +194,6 @@ def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:
         elif not _same(value, current):
             current.clear()
             current.extend(value) if isinstance(current, list) else current.update(value)
-
-
-def _random_states(devices: list[torch.device]) -> list[Tensor]:
-    return [torch.get_rng_state(), *(torch.get_device_module(device).get_rng_state(device) for device in devices)]
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -1,6 +1,7 @@
 """`explain` of a whole step: the route, GEMMs and memory of each use of the logits."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from grpo_ops.deferred.staleness import Root
 from grpo_ops.kernels.phases import tally
 from grpo_ops.model.compile import compile, uncompile
 from grpo_ops.model.overrides import STATE
+from grpo_ops.model.sharing.outcome import Outcome, listening
 
 _LABEL = "grpo_ops use "
 
@@ -45,8 +47,15 @@ class StepExplanation:
     _model: str
     _uses: tuple[_Use, ...]
     _reasons: tuple[str, ...]
+    _passes: tuple[Outcome, ...] = ()
 
     def __repr__(self) -> str:
+        lines = [
+            f"  {each.describe()}" + f" (x {count})" * (count > 1) for each, count in Counter(self._passes).items()
+        ]
+        return "\n".join([self._of_logits(), *(["", "Shared prefixes:", *lines] if lines else [])])
+
+    def _of_logits(self) -> str:
         if not self._uses:
             return "\n".join([f"{self._model}: the step does not use deferred logits.", *self._reasons])
         legend = (
@@ -102,10 +111,11 @@ def explain_step(model: nn.Module, step: Callable[[], object]) -> StepExplanatio
             stack.callback(uncompile, compile(model))
         stack.callback(collector.reset, collector.set(reporter))
         stack.callback(uses.watcher.reset, uses.watcher.set(watcher))
+        passes = stack.enter_context(listening())
         events = cpu_events(step)
     found = tuple(watcher.found.values())
     _read_trace(events, found)
-    return StepExplanation(type(model).__name__, found, tuple(dict.fromkeys(reporter.reasons)))
+    return StepExplanation(type(model).__name__, found, tuple(dict.fromkeys(reporter.reasons)), tuple(passes))
 
 
 def _read_trace(events: list[Event], found: Sequence[_Use]) -> None:

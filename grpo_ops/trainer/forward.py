@@ -18,7 +18,12 @@ from grpo_ops.deferred.reporting import Reporter
 from grpo_ops.distributed.wrappers import unwrapped
 from grpo_ops.model.compile import policy_within
 from grpo_ops.model.interception import ForwardPass, intercepting
-from grpo_ops.model.overrides import STATE, is_overridden
+from grpo_ops.model.overrides import State, is_overridden, state_within
+from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.sharing.call import text_config
+from grpo_ops.model.sharing.forms import handled
+from grpo_ops.model.sharing.outcome import TURNED_OFF, note
+from grpo_ops.model.sharing.sharer import Planned, Sharer
 from grpo_ops.model.tied import head_or_tied
 from grpo_ops.trainer.checkpointing import gradients_through_checkpoints
 from grpo_ops.trainer.layout import Layout
@@ -59,20 +64,27 @@ def completion_forward(
         if model_inputs.pop(name, None) is not None:
             raise TypeError(f"{name} is given; expected {instead}")
     model_inputs.pop("logits_to_keep", None)  # deferred rows cost nothing, and the layout moves those that are wanted
+    input_ids = torch.cat([prompt_ids, completion_ids], dim=1)
     layout = Layout.of(
         _mask_for("prompt_attention_mask", prompt_attention_mask, prompt_ids),
         _mask_for("completion_attention_mask", completion_attention_mask, completion_ids),
+        ids=input_ids if shares_prefixes(model) else None,
     )
     if isinstance(align, str) or not isinstance(align, Collection):
         raise TypeError(f"align is {align!r}; expected a list of the outputs' names")
-    return forward_in_layout(model, torch.cat([prompt_ids, completion_ids], dim=1), layout, model_inputs, align)
+    return forward_in_layout(model, input_ids, layout, model_inputs, align)
+
+
+def shares_prefixes(model: nn.Module) -> bool:
+    state = state_within(model) if isinstance(model, nn.Module) else None
+    return state is None or state.share_prefixes is not False
 
 
 def forward_in_layout(
     model: nn.Module, input_ids: Tensor, layout: Layout, model_inputs: dict[str, Any], align: Collection[Any] = ()
 ) -> Any:
-    inner: Any = policy_within(model)
-    base = inner.get_base_model() if hasattr(inner, "get_base_model") else inner  # PEFT's forward takes anything
+    inner = policy_within(model)
+    base, state = base_model_of(inner), state_within(inner)  # PEFT's forward takes anything
     called = base if unwrapped(model) is inner else unwrapped(model)
     parameters = inspect.signature(type(called).forward).parameters
     takes_any = hasattr(base, "config") and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -87,7 +99,8 @@ def forward_in_layout(
     by_name = "input_ids" in parameters or [each.kind for each in parameters.values()][1:] == [
         inspect.Parameter.VAR_KEYWORD
     ]
-    with _deferring(inner), gradients_through_checkpoints(base):
+    sharing = _sharing(base, state, layout, input_ids, inputs.get("attention_mask"))
+    with _deferring(inner, state), gradients_through_checkpoints(base), sharing:
         output = model(input_ids=input_ids, **inputs) if by_name else model(input_ids, **inputs)
     return _aligned(SimpleNamespace(logits=output) if isinstance(output, Tensor) else output, layout, align)
 
@@ -113,8 +126,7 @@ def _mask_for(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
 
 def _needs_mask(model: nn.Module, inputs: dict[str, Any]) -> bool:
     """Without a mask, attention takes its fastest kernel. Padding on the right is invisible to causal attention."""
-    config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    config = text_config(model)
     # A router's balancing loss would count the padding. Other inputs may make attention look ahead, as images do.
     has_other_inputs = any(value is not None and value is not False for value in inputs.values())
     if has_other_inputs or getattr(config, "output_router_logits", False) or not getattr(config, "is_causal", True):
@@ -122,10 +134,19 @@ def _needs_mask(model: nn.Module, inputs: dict[str, Any]) -> bool:
     return not any(vars(module).get("is_causal") for module in model.modules())
 
 
-def _deferring(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+def _sharing(
+    model: nn.Module, state: State | None, layout: Layout, ids: Tensor, mask: Tensor | None
+) -> contextlib.AbstractContextManager[None]:
+    if not layout.shares:
+        note(TURNED_OFF)
+        return contextlib.nullcontext()
+    is_required, blocks = (False, []) if state is None else (bool(state.share_prefixes), state.compiled_blocks)
+    return handled({model: Sharer(model, is_required, blocks, Planned(layout.tree, ids, mask))})
+
+
+def _deferring(model: nn.Module, state: State | None) -> contextlib.AbstractContextManager[None]:
     """A compiled model defers by itself, unless a wrapper goes around both its `forward` and its call."""
-    states = [vars(module)[STATE] for module in model.modules() if STATE in vars(module)]
-    state, head = next((state for state in states if state.enabled), None), head_or_tied(model)
+    head = head_or_tied(model)
     if head is None or (state is not None and any(map(is_overridden, model.modules()))):
         return contextlib.nullcontext()
     settings = (encode(None), Reporter()) if state is None else (state.options, state.policy)

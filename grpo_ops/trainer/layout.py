@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from grpo_ops import _validation as validation
+from grpo_ops.model.sharing.call import MEDIA
+from grpo_ops.model.sharing.tree import Tree, overlaps
 
 # A processor gives these for the prompt alone, so they may be as wide as the prompt or as the whole row.
 _PER_TOKEN = re.compile(r".*type_ids|position_ids|cross_attention_mask")
-# These describe images, audio or an encoder's input, and have the rows' shape only by chance.
-_MEDIA = re.compile(
-    r"pixel|patch|grid|size|shape|feature|encoder|input_values|(image|video|audio)_(embeds|hidden_states|position_ids)$"
-)
 
 
 @dataclass(frozen=True)
@@ -24,37 +22,50 @@ class Layout:
     predictors: Tensor  # [B, T]: the position, in the flattened inputs, whose logits predict each completion token
     prompt_width: int
     moves: bool = True
+    shares: bool = False
+    tree: Tree | None = None  # of the ids, if they move
 
     @classmethod
     def of(
-        cls, prompt_mask: Tensor, completion_mask: Tensor, multiple: int = 1, *, needs_prompts: bool = True
+        cls,
+        prompt_mask: Tensor,
+        completion_mask: Tensor,
+        multiple: int = 1,
+        *,
+        needs_prompts: bool = True,
+        ids: Tensor | None = None,
     ) -> "Layout":
         """As wide as the longest row, rounded up to `multiple` where the batch has that many columns.
 
-        Without `needs_prompts`, a batch in which some token is predicted from padding stays as it is.
+        Without `needs_prompts`, a batch in which some token is predicted from padding stays as it is. With the
+        `[B, P + T]` `ids`, the layout has their tree.
         """
         mask, prompt_width = torch.cat([prompt_mask, completion_mask], dim=1), prompt_mask.shape[1]
         live = mask != 0
         lengths, unprompted = live.sum(1), live[:, prompt_width:].any(1) & ~live[:, :prompt_width].any(1)
         not_binary = live & (mask != 1)
         facts = (lengths.max(), unprompted.any(), not_binary.any(), not_binary[:, :prompt_width].any())
-        longest, lacks_prompt, bad_mask, bad_prompt_mask = torch.stack(facts).tolist()  # the one host sync
+        source = torch.argsort(~live, dim=1, stable=True)
+        found = lengths[:0] if ids is None else overlaps(ids.gather(1, source)[..., None], lengths)
+        on_host = torch.cat([torch.stack(facts), found.flatten()]).tolist()  # the one host sync
+        longest, lacks_prompt, bad_mask, bad_prompt_mask, *on_host = on_host
         if bad_mask:
             name = "prompt_attention_mask" if bad_prompt_mask else "completion_attention_mask"
             raise ValueError(f"{name} holds {mask[not_binary][0].item()}; expected only 0 and 1")
         if lacks_prompt and not needs_prompts:
             columns = torch.arange(mask.numel(), device=mask.device).view(mask.shape)
-            return cls(columns % mask.shape[1], live, columns[:, prompt_width - 1 : -1], prompt_width, moves=False)
+            predictors = columns[:, prompt_width - 1 : -1]
+            return cls(columns % mask.shape[1], live, predictors, prompt_width, moves=False, shares=ids is not None)
         if lacks_prompt:
             row = int(unprompted.nonzero()[0])
             raise ValueError(f"prompt_attention_mask is all 0 in row {row}; expected a token to predict the next from")
 
         width = max(longest, 2)  # a single column would be taken for a decoding step
         width = min(width + -width % multiple, mask.shape[1])
-        source = torch.argsort(~live, dim=1, stable=True)[:, :width]
+        source, tree = source[:, :width], None if ids is None else Tree(found, on_host, width)
         predictors = (live.cumsum(1)[:, prompt_width - 1 : -1] - 1).clamp(min=0)
         predictors = predictors + width * torch.arange(len(mask), device=mask.device)[:, None]
-        return cls(source, live.gather(1, source), predictors, prompt_width)
+        return cls(source, live.gather(1, source), predictors, prompt_width, shares=ids is not None, tree=tree)
 
     @property
     def attention_mask(self) -> Tensor:
@@ -86,7 +97,7 @@ class Layout:
         batch, completion_width = self.predictors.shape
         whole = batch, self.prompt_width + completion_width
         if value is None or not _PER_TOKEN.fullmatch(name):
-            per_token = isinstance(value, Tensor) and value.shape[:2] == whole and not _MEDIA.search(name)
+            per_token = isinstance(value, Tensor) and value.shape[:2] == whole and not MEDIA.search(name)
             return self._move(value, -100 if name == "labels" else 0) if per_token else value
 
         validation.require_tensor(name, value)

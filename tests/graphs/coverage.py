@@ -1,9 +1,12 @@
 """Checks one architecture against its own uncompiled numbers, and gives its row of the coverage table."""
 
+from collections import Counter
+
 import transformers
 
 import grpo_ops
 from tests import tiny_models
+from tests.sharing import groups
 from tests.support import assert_same_scores, score
 
 NOT_BUILT = "no tiny model runs"
@@ -19,19 +22,34 @@ def row(model_type, *, may_fail):
     except Exception:  # the uncompiled model fails, so there is nothing to compare with
         if not may_fail:
             raise
-        return f"| {model_type} | | {NOT_BUILT} |"
+        return f"| {model_type} | | {NOT_BUILT} | |"
     assert_same_scores(score(grpo_ops.compile(model, strict=True), inputs, deferred=True), expected)
     report = grpo_ops.explain(model, **inputs)
     route = "op" if report._after.refusal is None else "chunk by chunk"
-    return f"| {model_type} | {', '.join(['linear', *report._steps])} | deferred and right: {route} |"
+    return f"| {model_type} | {', '.join(['linear', *report._steps])} | deferred and right: {route} | {sharing(model_type)} |"
+
+
+def sharing(model_type):
+    """Raises unless the form that is taken gives the plain batch's log-probs and gradients."""
+    model, inputs = groups.build(model_type)
+    outcome = groups.form_taken(model, groups.rows_for(inputs))
+    return outcome.form if outcome.why is None else f"{outcome.form}: {outcome.why}"
 
 
 def table(rows):
     built = [line for line in rows if NOT_BUILT not in line]
+    forms = Counter(line.split("|")[-2].split(":")[0].strip() for line in built)
     introduction = (
         f"All {len(built)} architectures that `tests/tiny_models.py` can build and train return deferred logits under\n"
         "`strict=True`. Their log-probs and gradients are within 1e-5 of the uncompiled model's, in fp32.\n"
         f"For the other {len(rows) - len(built)}, the uncompiled tiny model itself does not build or train.\n"
+        "\n"
+        f"With shared prefixes, {forms['packed']} run packed, {forms['token-wise']} token-wise and {forms['plain']} plain. "
+        "Each is within 2e-5 of its own\n"
+        "log-probs with sharing off, and 1e-4 of its gradient, on shuffled groups with a nested branch and prompts\n"
+        "longer than its window. A real checkpoint may have other kinds of layer than the tiny one: ask `explain`.\n"
+        "\n"
         "`python -m tests.graphs.regenerate` writes this file."
     )
-    return "\n".join([TITLE, "", introduction, "", "| Architecture | Head | Result |", "|---|---|---|", *rows, ""])
+    header = "| Architecture | Head | Result | Shared prefixes |", "|---|---|---|---|"
+    return "\n".join([TITLE, "", introduction, "", *header, *rows, ""])

@@ -30,6 +30,10 @@ def test_table_lists_these_architectures_and_no_others():
     assert coverage.table([ROWS.get(name, "") for name in tiny_models.model_types()]) == TABLE, STALE
 
 
+def test_nearly_all_share_prefixes():
+    assert sum("| packed" in row or "| token-wise" in row for row in ROWS.values()) >= 170
+
+
 @needs_same_transformers
 @pytest.mark.parametrize("name", heads.HEADS)
 def test_graphs_are_current(name):

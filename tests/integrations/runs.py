@@ -1,5 +1,8 @@
 """Runs TRL's trainer or the drop-in on a tiny checkpoint, and compares the two."""
 
+import re
+from unittest import mock
+
 import pytest
 import torch
 import trl
@@ -7,10 +10,13 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback
 
+import grpo_ops
+from grpo_ops.integrations import regrouping
 from grpo_ops.integrations.trl import GRPOTrainer
 
 PROMPTS = ["w10 w11", "w20 w21 w22 w23 w24", "w30 w31 w32 w33 w34 w35 w36 w37 w38", "w40", "w50 w51 w52", "w60 w61"]
 _TIMINGS = ("time", "per_second")
+_BY_MICRO_BATCH = re.compile(r"kl|entropy|clip_ratio/.*|cispo_clip_ratio|vespo/.*")
 
 
 def even_tokens(completion_ids, **_):
@@ -68,12 +74,20 @@ def train(trainer, **arguments):
     return weights(trainer) - before, logs
 
 
-def assert_trains_like_trl(model, directory, *, subclass=lambda base: base, **settings):
-    (expected, expected_logs), (update, logs) = (
-        train(make_trainer(subclass(base), model, directory, **settings)) for base in (trl.GRPOTrainer, GRPOTrainer)
-    )
+def without_means_of_micro_batches(logs):
+    return [{key: value for key, value in log.items() if not _BY_MICRO_BATCH.fullmatch(key)} for log in logs]
+
+
+def assert_trains_like_trl(model, directory, *, subclass=lambda base: base, share_prefixes=None, **settings):
+    expected, expected_logs = train(make_trainer(subclass(trl.GRPOTrainer), model, directory, **settings))
+    trainer = make_trainer(subclass(GRPOTrainer), model, directory, **settings)
+    if share_prefixes is not None:
+        grpo_ops.compile(trainer.model, share_prefixes=share_prefixes)
+    with mock.patch.object(regrouping, "regrouped", wraps=regrouping.regrouped) as regrouped:
+        update, logs = train(trainer)
+    compared = without_means_of_micro_batches if regrouped.called else list
     assert expected.norm() > 1e-3
     assert (update - expected).norm() < 1e-3 * expected.norm()
-    for log, expected_log in zip(logs, expected_logs, strict=True):
+    for log, expected_log in zip(compared(logs), compared(expected_logs), strict=True):
         assert log == pytest.approx(expected_log, rel=1e-3, abs=1e-5)
     return logs

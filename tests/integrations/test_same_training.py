@@ -42,6 +42,12 @@ def test_settings(checkpoint, tmp_path, name):
     assert_trains_like_trl(checkpoint(), tmp_path, **SETTINGS[name])
 
 
+@pytest.mark.parametrize("name", ["iterations", "one generation for two steps", "evaluation", "vespo"])
+def test_without_sharing_every_log_is_trl_s(checkpoint, tmp_path, name):
+    logs = assert_trains_like_trl(checkpoint(), tmp_path, share_prefixes=False, **SETTINGS[name])
+    assert "entropy" in logs[0]
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [

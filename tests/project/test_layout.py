@@ -14,7 +14,7 @@ PACKAGE = Path(grpo_ops.__file__).parent
 FILES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own part, and from the parts on earlier lines.
 LAYERS = [
-    {"_torch_internals", "_settings", "_validation", "_measure", "_modes", "_nested", "_stored"},
+    {"_torch_internals", "_settings", "_validation", "_measure", "_modes", "_nested", "_randomness", "_stored"},
     {"distributed"},
     {"kernels", "losses"},
     {"ops"},

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops._modes import without_autocast
+from grpo_ops._randomness import RandomState
 from grpo_ops._torch_internals import share_memory
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.phases import PHASE_PREFIX, labelled
@@ -18,7 +19,7 @@ from grpo_ops.ops import pending
 from grpo_ops.ops.mapping import fusion, user_code
 from grpo_ops.ops.mapping.definition import LinearHead, Strategy, as_tuple, only_number
 from grpo_ops.ops.mapping.heads import LinearMultiplier, OwnMultiplier, head_args, shape_of_products
-from grpo_ops.ops.mapping.isolation import RandomState, own_autograd
+from grpo_ops.ops.mapping.isolation import own_autograd
 from grpo_ops.ops.mapping.operands import Operands
 
 _CPU_CHUNK, _DEVICE_CHUNK = 256, 4096  # rows. Any more hardly speed a GEMM up.

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_ops._randomness import RandomState
 from grpo_ops.ops.mapping.definition import RowMap, as_tuple
-from grpo_ops.ops.mapping.isolation import RandomState
 from grpo_ops.ops.mapping.user_code import UserFunction
 
 Body = Callable[[Sequence[Any]], Any]

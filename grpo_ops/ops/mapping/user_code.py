@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_ops._randomness import RandomState
 from grpo_ops.kernels.head import accumulator_dtype
-from grpo_ops.ops.mapping.isolation import RandomState
 
 
 @dataclass(frozen=True, eq=False)

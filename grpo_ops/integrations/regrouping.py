@@ -1,0 +1,36 @@
+"""Brings a prompt's completions back into one micro-batch, after TRL has shuffled them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ORIGINAL_ROW = "grpo_ops_row"  # a row's place in the batch that was generated, where a group is together
+_PADDING = {"sampling_mask": -1}
+
+
+def regrouped(batches: list[dict[str, Any]], span: int) -> list[dict[str, Any]]:
+    """Rows move only within each run of `span` micro-batches."""
+    return [batch for start in range(0, len(batches), span) for batch in _in_order(batches[start : start + span])]
+
+
+def _in_order(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    from trl.trainer import utils
+
+    parts = [utils.split_pixel_values_by_grid(batch) for batch in batches]
+    whole = {name: _joined(name, [part[name] for part in parts]) for name in parts[0]}
+    whole = utils.permute_sequence_dict(whole, whole.pop(ORIGINAL_ROW).argsort())
+    return [utils.unsplit_pixel_values_by_grid(batch) for batch in utils.split_tensor_dict(whole, len(batches))]
+
+
+def _joined(name: str, values: list[Any]) -> Any:
+    """TRL has cut each micro-batch's columns at its longest completion."""
+    if values[0] is None or getattr(values[0], "ndim", None) == 0:
+        return values[0]
+    if not all(isinstance(value, Tensor) for value in values):
+        return [row for value in values for row in value]
+    if values[0].ndim == 1:
+        return torch.cat(values)
+    columns = [value.transpose(0, 1) for value in values]
+    padded = torch.nn.utils.rnn.pad_sequence(columns, padding_value=_PADDING.get(name, 0))
+    return padded.flatten(1, 2).transpose(0, 1)

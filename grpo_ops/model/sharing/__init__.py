@@ -1,0 +1,1 @@
+"""Runs each prefix that rows share once, and no padding."""

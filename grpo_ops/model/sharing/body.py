@@ -1,0 +1,92 @@
+"""What can be told about a model without running it: what it is made of, and what rules sharing out."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from grpo_ops import _torch_internals as internals
+from grpo_ops._modes import autocast_dtype
+from grpo_ops.model.capture import find_head
+from grpo_ops.model.detours import undetoured
+from grpo_ops.model.sharing.call import text_config
+
+# Their hooks gather weights, move tensors or collect outputs, whatever shape those have.
+_KNOWN_HOOKS = "torch.", "deepspeed.", "accelerate.", "transformers.", "trl.", "grpo_ops.", "peft.utils.", "peft.peft_"
+_ROW_WISE_VARIANTS = "Dora"  # others of PEFT's may depend on a token's place in the batch
+
+
+def base_model_of(model: Any) -> nn.Module:
+    """The language model within PEFT's wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+class Body:
+    """A language model's modules, without itself and its head: these two always get the ordinary batch."""
+
+    def __init__(self, model: nn.Module) -> None:
+        head = find_head(model)
+        self.model, self.outside = model, {model, *(() if head is None else head.modules())}
+        self.modules = [module for module in model.modules() if module not in self.outside]
+
+    @property
+    def device(self) -> torch.device:
+        return next((parameter.device for parameter in self.model.parameters()), torch.device("cpu"))
+
+    def fingerprint(self, device: torch.device) -> int:
+        """Changes when the model must be probed again. It holds nothing that one rank might change alone."""
+        settings = getattr(text_config(self.model), "__dict__", {})
+        kernels = [str(value) for name, value in settings.items() if "implementation" in name]
+        dtypes = [getattr(next(self.model.parameters(), None), "dtype", None), autocast_dtype(device)]
+        return hash((device.type, self.model.training, *kernels, *dtypes, *map(_signature, self.modules)))
+
+    def why_adapters_differ(self) -> str | None:
+        for module in self.modules:
+            for variant in vars(module).get("lora_variant", {}).values():
+                if not type(variant).__name__.startswith(_ROW_WISE_VARIANTS):
+                    return f"its adapters are of the variant {type(variant).__name__}"
+        return None
+
+    def why_hooked(self) -> str | None:
+        if (tables := internals.hook_tables(self.modules)) is None:
+            return "its hooks cannot be listed"
+        for module, _, _, hook in unknown_hooks(tables):
+            place = "every module" if module is None else type(module).__name__
+            return f"a hook on {place}, {getattr(hook, '__name__', type(hook).__name__)}, expects the ordinary batch"
+        return None
+
+    def has_compiled_parts(self, besides: Sequence[nn.Module]) -> bool:
+        ours = set(besides)
+        return any(
+            (internals.is_compiled(module) and module not in ours)
+            or type(module).__module__.startswith("torch._dynamo")
+            for module in self.modules
+        )
+
+
+def _signature(module: Any) -> tuple[Any, ...]:
+    attributes = vars(module)
+    forward = _function_of(undetoured(attributes.get("forward") or type(module).forward))
+    rates = [value == 0 for value in attributes.values() if type(value) is float]  # of dropout, jitter or noise
+    adapters = (
+        (module.disable_adapters, module.merged, *module.active_adapters) if "merged_adapters" in attributes else ()
+    )
+    return id(module), id(getattr(forward, "__code__", type(forward))), module.training, *rates, *adapters
+
+
+def _function_of(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__func__", function)
+
+
+def unknown_hooks(tables: list[tuple[Any, dict[int, Any]]]) -> Iterator[tuple[Any, dict[int, Any], int, Any]]:
+    """Each with its module, its table and its key there."""
+    for module, table in tables:
+        for key, hook in list(table.items()):
+            function = _function_of(getattr(hook, "hook", hook))
+            origin = f"{getattr(function, '__module__', '')}."
+            if not origin.startswith(_KNOWN_HOOKS) or "neftune" in getattr(function, "__name__", ""):
+                yield module, table, key, function

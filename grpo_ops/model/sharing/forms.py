@@ -1,0 +1,121 @@
+"""Runs a model's trunk in the packed or the token-wise form. Outside the trunk, everything has its ordinary shape."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops._torch_internals import untraced, without_dynamo
+from grpo_ops.model.detours import Detour, detoured
+from grpo_ops.model.sharing.attention import Packing
+from grpo_ops.model.sharing.call import by_name
+from grpo_ops.model.sharing.running import CannotShare, entered
+from grpo_ops.model.sharing.token_wise import TokenWise, spread
+from grpo_ops.model.sharing.tree import Tree
+
+_Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # gets `forward` and its arguments
+_handlers: ContextVar[dict[nn.Module, _Handler] | None] = ContextVar("grpo_ops_handlers", default=None)
+
+
+class _Handled(Detour):
+    @untraced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        handler = (_handlers.get() or {}).get(self.module)
+        return self.forward(*args, **kwargs) if handler is None else handler(self.forward, args, kwargs)
+
+
+@contextlib.contextmanager
+def handled(handlers: dict[nn.Module, _Handler]) -> Iterator[None]:
+    """Calls of each module in this thread go to its handler, after the module's hooks."""
+    token = _handlers.set((_handlers.get() or {}) | handlers)
+    try:
+        with detoured(handlers, _Handled):
+            yield
+    finally:
+        _handlers.reset(token)
+
+
+@untraced
+def pass_on(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+def is_handled(module: nn.Module) -> bool:
+    return module in (_handlers.get() or ())
+
+
+def packed(trunk: nn.Module, tree: Tree, packing: Packing) -> contextlib.AbstractContextManager[None]:
+    """The trunk gets one row of the distinct tokens."""
+    return handled({trunk: functools.partial(_run_packed, trunk, tree, packing)})
+
+
+@untraced
+def _run_packed(trunk: nn.Module, tree: Tree, packing: Packing, forward: Any, args: Any, kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        output = forward(**_enter_packed(stack, tree, packing, by_name(trunk, args, kwargs)))
+    if not packing.was_used:
+        raise CannotShare("its attention does not go through transformers' interface")
+    return _spread_output(output, tree, is_packed=True)
+
+
+@without_dynamo
+def _enter_packed(stack: contextlib.ExitStack, tree: Tree, packing: Packing, inputs: dict[str, Any]) -> dict[str, Any]:
+    ids, positions = inputs.pop("input_ids"), inputs.pop("position_ids", None)
+    inputs.pop("attention_mask", None)
+    if others := [name for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim]:
+        raise CannotShare(f"its trunk takes {others[0]}")
+    if positions is not None and positions.ndim != 2:
+        raise CannotShare("its positions have several dimensions")
+    source = tree.source.to(ids.device)[None]
+    positions = source % tree.width if positions is None else positions.expand_as(ids).flatten()[source]
+    # Without a mask, transformers would read the positions as the ends of sequences.
+    ours = {"input_ids": ids.flatten()[source], "position_ids": positions, "attention_mask": torch.ones_like(source)}
+    stack.enter_context(entered(packing))
+    stack.enter_context(packing.around_trunk())
+    return inputs | ours | {"use_cache": False}
+
+
+@contextlib.contextmanager
+def token_wise(trunk: nn.Module | None, blocks: Sequence[nn.Module], tree: Tree) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if trunk is not None:
+            stack.enter_context(handled({trunk: functools.partial(_run_and_spread, tree)}))
+        stack.enter_context(entered(TokenWise(blocks, tree)))
+        yield
+
+
+@untraced
+def _run_and_spread(tree: Tree, forward: Any, args: Any, kwargs: Any) -> Any:
+    return _spread_output(forward(*args, **kwargs), tree)
+
+
+@without_dynamo
+def _spread_output(output: Any, tree: Tree, *, is_packed: bool = False) -> Any:
+    """Hidden states and router logits, so that a balancing loss counts a prompt once for each of its rows."""
+    return _spread_within(output, tree, is_packed, {})
+
+
+def _spread_within(value: Any, tree: Tree, is_packed: bool, done: dict[int, Tensor]) -> Any:
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        for name in list(value):
+            value[name] = _spread_within(value[name], tree, is_packed, done)
+    elif type(value) in (tuple, list):
+        return type(value)(_spread_within(each, tree, is_packed, done) for each in value)
+    elif isinstance(value, Tensor) and _is_per_token(value, tree.count, is_packed):
+        if id(value) not in done:  # the last hidden states are there twice
+            done[id(value)] = spread(value, tree.index)
+        return done[id(value)]
+    elif is_packed and isinstance(value, Tensor) and value.is_floating_point():
+        raise CannotShare(f"its trunk returns a tensor of shape {list(value.shape)}, which has no row per token")
+    return value
+
+
+def _is_per_token(values: Tensor, count: int, is_packed: bool) -> bool:
+    is_flat = values.ndim == 2 and len(values) == count
+    return is_flat or (values.shape[:2] == (1, count) and (is_packed or values.ndim > 2))

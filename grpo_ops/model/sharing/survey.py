@@ -1,0 +1,144 @@
+"""Follows one plain forward pass, to find the trunk, and the blocks that are shown to treat each token by itself."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops.model.replay import has_packed_weights
+from grpo_ops.model.sharing.body import Body
+from grpo_ops.model.sharing.call import by_name
+from grpo_ops.model.sharing.forms import handled, pass_on
+from grpo_ops.model.sharing.operations import Operation, Watch
+from grpo_ops.model.sharing.token_wise import is_one_input
+from grpo_ops.model.sharing.trial import token_errors
+
+_CROWD = 2048  # tokens that one expert is sent, to find a limit on its capacity
+_ROUNDING = 1e-4  # of one block, in fp32
+
+
+@dataclass
+class _Seen:
+    multiplies: bool = False
+    routes: bool = False
+    is_token_wise: bool = True
+
+
+class Survey:
+    def __init__(self, body: Body, ids: Tensor, watch: Watch) -> None:
+        self._body, self._ids, self._watch = body, ids, watch
+        self._seen: dict[nn.Module, _Seen] = {}
+        self._running: list[nn.Module] = []
+        self._crowded: set[type] = set()
+        self.trunk: nn.Module | None = None
+        self.is_coarse = False  # whether anything is rounded to less than fp32
+        self.why_rows_mix: str | None = None
+
+    @property
+    def routes(self) -> bool:
+        return any(seen.routes for seen in self._seen.values())
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        handlers: Any = {module: functools.partial(self._run, module) for module in self._body.modules}
+        with handled(handlers), self._watch.telling(self._note):
+            yield
+
+    def blocks(self, besides: set[nn.Module]) -> list[nn.Module]:
+        """The outermost ones that hold a GEMM, and nothing that must see the whole batch."""
+        found: dict[nn.Module, None] = {}
+        pending = [self._body.model]
+        while pending:
+            seen = self._seen.get(module := pending.pop(), _Seen())
+            if seen.multiplies and seen.is_token_wise and besides.isdisjoint(module.modules()):
+                found[module] = None
+            else:
+                pending += module.children()
+        return list(found)
+
+    def _note(self, operation: Operation) -> None:
+        if not self._running:
+            return
+        is_float = isinstance(operation.result, Tensor) and operation.result.is_floating_point()
+        self.is_coarse |= is_float and operation.result.dtype.itemsize < 4
+        has_rows = getattr(next(iter(operation.args), None), "shape", ())[:1] == self._ids.shape[:1]
+        if operation.exchanges_tokens or (not has_rows and operation.combines(self._ids.numel())):
+            place = type(self._running[-1]).__name__
+            self.why_rows_mix = self.why_rows_mix or f"its {place} calls {operation.name} on all rows' tokens together"
+        is_gemm, chooses, mixes = operation.is_gemm, operation.chooses, self._ids.shape[1] in operation.axes
+        for seen in (self._seen[module] for module in self._running) if is_gemm or chooses or mixes else ():
+            seen.multiplies |= is_gemm
+            seen.routes |= chooses
+            seen.is_token_wise &= not mixes
+
+    def _run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.trunk is None and not self._running and self._is_trunk(module, args, kwargs):
+            self.trunk = module
+        seen, is_quantised = self._seen.setdefault(module, _Seen()), _is_quantised(module)
+        is_linear = is_quantised or isinstance(module, nn.Linear)
+        self.is_coarse |= is_quantised
+        given = args[0].clone() if is_one_input(args, kwargs, self._ids.shape) else None  # it may be written to
+        self._running.append(module)
+        try:
+            # A quantised layer may take its scales from all tokens, which are the same with or without their copies.
+            with self._watch.telling(None) if is_quantised else contextlib.nullcontext():
+                output = forward(*args, **kwargs)
+            for each in self._running if is_linear else ():
+                self._seen[each].multiplies = True
+        finally:
+            self._running.pop()
+        if given is None or not self._has_a_row_per_token(output) or not torch.equal(given, args[0]):
+            seen.is_token_wise = False
+        elif seen.is_token_wise and seen.multiplies and type(module) is not nn.Linear:
+            self._try_out(module, lambda tokens: _first(forward(tokens, *args[1:], **kwargs)), given, _first(output))
+        return output
+
+    def _is_trunk(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        ids = by_name(module, args, kwargs).get("input_ids")
+        is_ours = isinstance(ids, Tensor) and ids.shape == self._ids.shape and torch.equal(ids.cpu(), self._ids.cpu())
+        return is_ours and any(isinstance(each, nn.ModuleList) for each in module.modules())
+
+    def _has_a_row_per_token(self, output: Any) -> bool:
+        parts = [each for each in output if each is not None] if type(output) is tuple else [output]
+        return isinstance(_first(output), Tensor) and all(
+            type(each) is Tensor
+            and each.is_floating_point()
+            and (
+                (each.ndim > 2 and each.shape[:2] == self._ids.shape)
+                or (each.ndim, len(each)) == (2, self._ids.numel())
+            )
+            for each in parts
+        )
+
+    def _try_out(self, module: nn.Module, block: Callable[[Tensor], Tensor], given: Tensor, output: Tensor) -> None:
+        """With its tokens in other places; and then, if it routes them, with nearly all going the same way."""
+        seen, tokens, count = self._seen[module], given.flatten(0, 1), self._ids.numel()
+        tolerance = max(_ROUNDING, 2 * torch.finfo(torch.bfloat16).eps * self.is_coarse)
+        places = torch.arange(count, device=tokens.device)
+        order = (places * 7 + 5) % count
+        # The same calls are made whatever their results, so that the ranks of a sharded model stay in step.
+        with handled(dict.fromkeys(module.modules(), pass_on)), self._watch.telling(None):
+            moved = block(tokens[order].view(given.shape)).reshape(count, -1)
+            seen.is_token_wise = bool(token_errors(moved, output.reshape(count, -1)[order]).max() <= tolerance)
+            if not seen.routes or type(module) in self._crowded:
+                return
+            self._crowded.add(type(module))
+            even = torch.arange(_CROWD, device=tokens.device) % count
+            skewed = torch.cat([even.new_zeros(_CROWD - count), places])
+            results = torch.cat([block(tokens[index][None]).reshape(_CROWD, -1) for index in (even, skewed)])
+        if token_errors(results, results[torch.cat([even, skewed])]).max() > 4 * tolerance:
+            self.why_rows_mix = f"its {type(module).__name__} treats a token differently when many go the same way"
+
+
+def _first(output: Any) -> Any:
+    return output[0] if type(output) is tuple and output else output
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    if isinstance(module, nn.Linear) and type(module.weight) not in (Tensor, nn.Parameter):
+        return True
+    return next(module.children(), None) is None and hasattr(module, "in_features") and has_packed_weights(module)

@@ -1,0 +1,96 @@
+"""Which tokens of a batch are distinct. In sorted order, each row owns what follows its overlap with the row before."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+
+def overlaps(keys: Tensor, lengths: Tensor, indivisible: Tensor | None = None) -> Tensor:
+    """`[3, B]`: the rows in sorted order, how many tokens each shares with the one before, and their lengths.
+
+    Args:
+        keys: `[B, W, K]` integers. Two tokens are the same if these are, for them and for all before them.
+        lengths: `[B]`. Rows start in column 0.
+        indivisible: `[B]`. So many of a row's first tokens may see each other, and are shared whole or not at all.
+    """
+    width, parts = keys.shape[1:]
+    is_live = torch.arange(width, device=keys.device) < lengths[:, None]
+    keys = keys.long().masked_fill(~is_live[..., None], -1).flatten(1)
+    order = _sorted_rows(keys)
+    keys, lengths = keys[order], lengths[order]
+    differs, first = (keys[1:] != keys[:-1]).max(1)
+    shared = (first // parts).where(differs, width).minimum(lengths[1:]).minimum(lengths[:-1])
+    if indivisible is not None:
+        indivisible = indivisible[order]
+        shared = shared.where(shared >= indivisible[1:].maximum(indivisible[:-1]), 0)
+    return torch.stack([order, nn.functional.pad(shared, (1, 0)), lengths])
+
+
+def _sorted_rows(keys: Tensor) -> Tensor:
+    """A column's ranks take few bits, so many columns fold into one. `unique(dim=0)` would wait for the device."""
+    bits, columns = len(keys).bit_length(), keys.T.contiguous()
+    group = 62 // bits
+    shifts = bits * torch.arange(group - 1, -1, -1, device=keys.device)[:, None]
+    while len(columns) > 1:
+        ranks = torch.searchsorted(columns.sort(1).values, columns)
+        ranks = nn.functional.pad(ranks, (0, 0, 0, -len(ranks) % group))
+        columns = (ranks.unflatten(0, (-1, group)) << shifts).sum(1)
+    return columns[0].argsort(stable=True)
+
+
+class Tree:
+    """The distinct tokens of a `[B, width]` batch, numbered row by row. Nothing here waits for the device."""
+
+    def __init__(self, found: Tensor, on_host: list[int], width: int, starts: Tensor | None = None) -> None:
+        """`found` is from `overlaps`, and `on_host` its flat copy. `starts` counts each row's padding on the left."""
+        rows = found.shape[1]
+        self.order, self.shared, self.lengths = found
+        self.rows, self.width, self.starts = on_host[:rows], width, starts
+        self.segments = list(zip(on_host[rows : 2 * rows], on_host[2 * rows :], strict=True))  # what each row owns
+        self.count, self.total = sum(end - start for start, end in self.segments), rows * width
+
+    @classmethod
+    def given(cls, shared: list[int], lengths: list[int], like: Tensor, starts: Tensor | None = None) -> "Tree":
+        """For the batch `like`, with its rows in the order they have."""
+        values = [*range(len(shared)), *shared, *lengths]
+        return cls(torch.tensor(values, device=like.device).view(3, -1), values, like.shape[1], starts)
+
+    @cached_property
+    def owners(self) -> tuple[Tensor, Tensor]:
+        """`[count]` each: a token's row in sorted order, and how far into that row it is."""
+        rows = torch.repeat_interleave(self.lengths - self.shared, output_size=self.count)
+        return rows, torch.arange(self.count, device=rows.device) - self._offsets[rows]
+
+    @cached_property
+    def source(self) -> Tensor:
+        """`[count]`: where each token is in the flattened batch."""
+        rows, depths = self.owners
+        rows = self.order[rows]
+        return rows * self.width + depths + (0 if self.starts is None else self.starts[rows])
+
+    @cached_property
+    def paths(self) -> Tensor:
+        """`[B, width]`: the tokens of each row, in sorted order. A row's last one stands for its padding."""
+        depths, lengths = torch.arange(self.width, device=self.order.device), self.lengths[:, None]
+        is_own = (depths >= self.shared[:, None]) & (depths < lengths)
+        latest = (self._offsets[:, None] + depths).where(is_own, 0).cummax(0).values
+        return latest.gather(1, depths.minimum(lengths - 1).clamp(min=0))
+
+    @cached_property
+    def index(self) -> Tensor:
+        """`[B, width]`: the token at each place of the batch."""
+        paths = self.paths[self.order.argsort()]
+        if self.starts is None:
+            return paths
+        return paths.gather(1, (torch.arange(self.width, device=paths.device) - self.starts[:, None]).clamp(min=0))
+
+    @cached_property
+    def _offsets(self) -> Tensor:
+        return (self.lengths - self.shared).cumsum(0) - self.lengths
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, for an index that repeats. On a GPU, this backward pass is deterministic and sums in fp32."""
+    rows = nn.functional.embedding(index.to(values.device), values.reshape(len(values), -1))
+    return rows.view(*index.shape, *values.shape[1:])
