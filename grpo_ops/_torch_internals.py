@@ -202,6 +202,11 @@ def hook_tables(modules: Iterable[torch.nn.Module]) -> list[tuple[torch.nn.Modul
     return [(module, table) for module, table in tables if table]
 
 
+@_serves(_SHARING, otherwise=contextlib.nullcontext())
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
 @_serves(_SHARING, otherwise={})
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers

@@ -4,10 +4,10 @@ Run it with `python -m profiling.training_step [lora] [full]`. It writes profili
 """
 
 import argparse
+import functools
 import json
 import statistics
 import tempfile
-import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,12 +15,21 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import PrinterCallback, set_seed
+from transformers import AutoTokenizer, PrinterCallback, set_seed
 
-from grpo_ops._measure import MIB, describe_hardware, peak_memory, synchronize, time_interleaved
+from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved, time_once
 from grpo_ops.integrations.trl import GRPOTrainer
 
-QUESTIONS = ["Name a colour.", "In one short sentence, say why the sky is blue on a clear day and red at sunset."]
+PASSAGES = [
+    "The ferry leaves the north pier at seven, and calls at three islands before it turns back in the afternoon. ",
+    "To make the soup, soften two onions in butter, add the lentils and the stock, and let it simmer for an hour. ",
+]
+GROUP = 8
+
+
+def prompts_of(model, length):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return [tokenizer.decode(tokenizer(passage * length).input_ids[:length]) for passage in PASSAGES]
 
 
 def reward(completion_ids, **_):
@@ -36,8 +45,10 @@ class Run:
         config = trl.GRPOConfig(
             directory,
             max_steps=1,
-            per_device_train_batch_size=arguments.batch,
-            num_generations=arguments.batch // len(QUESTIONS),
+            per_device_train_batch_size=GROUP,
+            gradient_accumulation_steps=len(PASSAGES),
+            num_generations=GROUP,
+            generation_kwargs={"min_new_tokens": arguments.tokens},
             max_completion_length=arguments.tokens,
             lr_scheduler_type="constant",
             use_cpu=not on_gpu,
@@ -45,7 +56,7 @@ class Run:
             save_strategy="no",
             disable_tqdm=True,
         )
-        dataset = Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in QUESTIONS]})
+        dataset = Dataset.from_dict({"prompt": prompts_of(arguments.model, arguments.prompt)})
         lora = LoraConfig(task_type="CAUSAL_LM") if tuning == "lora" else None
         self.trainer = trainer_class(arguments.model, reward, config, train_dataset=dataset, peft_config=lora)
         self.trainer.remove_callback(PrinterCallback)
@@ -62,16 +73,23 @@ class Run:
         trainer = self.trainer
         set_seed(len(self.shapes))
         trainer.model.train()
-        inputs = trainer._prepare_inputs(self.batch)  # generates and rewards
-        self.shapes.append([int(inputs[name].sum()) for name in ("prompt_mask", "completion_mask")])
-        synchronize(self.device)
-        start = time.perf_counter()
-        trainer.accelerator.backward(trainer.compute_loss(trainer.model, inputs))
+        batches = []
+        for _ in PASSAGES:
+            batches.append(trainer._prepare_inputs(self.batch))  # the first call generates and rewards
+            trainer._step += 1
+        self.shapes.append(
+            [sum(int(each[name].sum()) for each in batches) for name in ("prompt_mask", "completion_mask")]
+        )
+        self.learning_seconds.append(time_once(lambda: self.learn(batches), self.device))
+        self.batches = batches
+
+    def learn(self, batches):
+        trainer = self.trainer
+        for inputs in batches:
+            trainer.accelerator.backward(trainer.compute_loss(trainer.model, inputs))
         trainer.accelerator.clip_grad_norm_(trainer.model.parameters(), trainer.args.max_grad_norm)
         trainer.optimizer.step()
         trainer.model.zero_grad()
-        synchronize(self.device)
-        self.learning_seconds.append(time.perf_counter() - start)
 
 
 def measure(tuning, arguments):
@@ -85,7 +103,7 @@ def measure(tuning, arguments):
         "model": arguments.model,
         "hardware": describe_hardware(device),
         "versions": {name: version(name) for name in ("torch", "transformers", "trl")},
-        "sequences": arguments.batch,
+        "sequences": GROUP * len(PASSAGES),
         "max_completion_length": arguments.tokens,
         "first_update_difference": float(f"{difference:.2g}"),
         "trainers": {
@@ -94,7 +112,7 @@ def measure(tuning, arguments):
                 "spread": round(timings[name].spread, 2),
                 "seconds_without_generation": round(statistics.median(run.learning_seconds), 2),
                 "prompt_and_completion_tokens": list(run.shapes),
-                "peak_mib": round(peak_memory(run, device) / MIB),
+                "mib_without_generation": round(peak_memory(functools.partial(run.learn, run.batches), device) / MIB),
             }
             for name, run in runs.items()
         },
@@ -105,8 +123,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tunings", nargs="*", default=["lora", "full"], metavar="{lora,full}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--batch", type=int, default=8, help="sequences in a step")
-    parser.add_argument("--tokens", type=int, default=32, help="the longest completion")
+    parser.add_argument("--prompt", type=int, default=256, help="tokens in each prompt")
+    parser.add_argument("--tokens", type=int, default=32, help="tokens in each completion")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"), help="a folder")
     arguments = parser.parse_args()

@@ -6,6 +6,7 @@ On a CPU such an error is an exception. On a GPU it is an assertion in the kerne
 import ast
 import functools
 import importlib
+import re
 import sys
 from pathlib import Path
 
@@ -18,6 +19,8 @@ import grpo_ops
 
 _BROAD = {"RuntimeError", "IndexError", "LookupError", "Exception", "BaseException"}
 errors = []  # since the test began
+# The probe gives a model shapes that it may not expect. Those errors arise on the host; an index's would not.
+_ONLY_INDICES_COUNT = {"_why_it_fails"}
 
 
 class _Watch(TorchFunctionMode):
@@ -45,6 +48,8 @@ def watched(function):
         finally:
             passing_on = id(sys.exc_info()[1])  # the exception itself would close a reference cycle with this frame
             caught = [(call, error) for call, error in watch.raised if id(error) != passing_on]
+            if function.__name__ in _ONLY_INDICES_COUNT:
+                caught = [(call, error) for call, error in caught if re.search("out of (range|bounds)", str(error))]
             errors.extend(f"{function.__qualname__} caught {error!r} from {call}" for call, error in caught)
 
     return run

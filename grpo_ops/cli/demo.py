@@ -2,8 +2,6 @@
 
 import argparse
 import random
-import re
-import statistics
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +11,12 @@ from torch import Tensor
 
 import grpo_ops
 from grpo_ops.cli import demo_report
+from grpo_ops.cli.demo_task import RESIDENTS, Task
 from grpo_ops.cli.support import CommandError, default_device, import_extra, loading, positive_int, require_route
 from grpo_ops.kernels.options import ROUTES
 
-NOUNS = "cat dog sun car tree book fish moon rain bird milk door ship king rock star road bell snow lamp".split()
 PROMPTS_PER_STEP, GROUP_SIZE, MAX_NEW_TOKENS = 2, 8, 16
+UNSEEN, SHOWN = 24, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,39 +35,30 @@ class Rollout:
     rewards: Tensor  # [B]
 
 
-def question(words: list[str]) -> str:
-    return f"What is the last word in: {' '.join(words)}?"
-
-
-def reward(words: list[str], answer: str, finished: bool) -> float:
-    """1 for a finished answer that names the last word and neither of the others."""
-    named = set(re.findall(r"[a-z]+", answer.lower())) & set(words)
-    return float(finished and named == {words[-1]})
-
-
-def prompt_text(tokenizer: Any, words: list[str]) -> str:
-    if tokenizer.chat_template is None:
-        return f"{question(words)}\n"
-    user = {"role": "user", "content": question(words)}
-    text = tokenizer.apply_chat_template([user], tokenize=False, add_generation_prompt=True)
-    # ChatML templates add a system prompt, which would only make each step longer.
-    turn = re.search(r"<\|im_start\|>user\n.*", text, flags=re.DOTALL)
-    return turn.group() if turn else text
-
-
-def roll_out(model: Any, tokenizer: Any, tasks: list[list[str]]) -> Rollout:
-    texts = [prompt_text(tokenizer, words) for words in tasks]
+def roll_out(model: Any, tokenizer: Any, tasks: list[Task], samples: int) -> Rollout:
+    texts = [task.prompt(tokenizer) for task in tasks]
     prompts = tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
     prompt_ids, prompt_mask = prompts.input_ids.to(model.device), prompts.attention_mask.to(model.device)
+    rows = torch.arange(len(tasks), device=model.device).repeat_interleave(samples)
     sampling = dict(do_sample=True, temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)
     ends = dict(max_new_tokens=MAX_NEW_TOKENS, eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
     with grpo_ops.generation_mode(model):
-        sequences = model.generate(input_ids=prompt_ids, attention_mask=prompt_mask, **sampling, **ends)
+        # Each prompt is read once here too, up to its last token, and its samples get copies of the cache.
+        start = {"input_ids": prompt_ids[:, :-1], "attention_mask": prompt_mask[:, :-1]}
+        cache = model.generate(**start, **ends | {"max_new_tokens": 1}, return_dict_in_generate=True).past_key_values
+        if cache is not None:
+            cache.reorder_cache(rows)
+        prompt_ids, prompt_mask = prompt_ids[rows], prompt_mask[rows]
+        sequences = model.generate(
+            input_ids=prompt_ids, attention_mask=prompt_mask, past_key_values=cache, **sampling, **ends
+        )
     completion_ids = sequences[:, prompt_ids.shape[1] :].clone()
     is_end = completion_ids == tokenizer.eos_token_id
     mask = is_end.cumsum(1) - is_end.long() == 0  # the first EOS is an action too; later ones are padding
     answers = tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
-    rewards = [reward(*sample) for sample in zip(tasks, answers, is_end.any(1).tolist(), strict=True)]
+    rewards = [
+        tasks[row].reward(*sample) for row, *sample in zip(rows.tolist(), answers, is_end.any(1).tolist(), strict=True)
+    ]
     return Rollout(prompt_ids, prompt_mask, completion_ids, mask, answers, torch.tensor(rewards, device=model.device))
 
 
@@ -115,12 +105,11 @@ def run(arguments: argparse.Namespace) -> int:
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-3)
 
     place = f"on {model.device} in {str(dtype).removeprefix('torch.')}"
-    print(f"Teaching {arguments.model} {place} to name the last of three words, and only that one.\n")
-    shown = [generator.sample(NOUNS, 3) for _ in range(4)]
-    before, rewards, started = roll_out(model, tokenizer, shown), [], time.monotonic()
+    print(f"Teaching {arguments.model} {place} to look someone up in a list of {RESIDENTS} people.\n")
+    unseen = [Task.draw(generator) for _ in range(UNSEEN)]
+    before, rewards, started = roll_out(model, tokenizer, unseen, 1), [], time.monotonic()
     for step in range(1, arguments.steps + 1):
-        tasks = [generator.sample(NOUNS, 3) for _ in range(PROMPTS_PER_STEP)]
-        rollout = roll_out(model, tokenizer, [words for words in tasks for _ in range(GROUP_SIZE)])
+        rollout = roll_out(model, tokenizer, [Task.draw(generator) for _ in range(PROMPTS_PER_STEP)], GROUP_SIZE)
         output = train_step(model, optimizer, rollout)
         rewards.append(rollout.rewards.mean().item())
         print(
@@ -129,16 +118,20 @@ def run(arguments: argparse.Namespace) -> int:
             flush=True,
         )
 
-    window = min(4, len(rewards))
-    first, last = statistics.mean(rewards[:window]), statistics.mean(rewards[-window:])
     print(f"\n{demo_report.curve(rewards)}")
-    print(f"Mean reward: {first:.2f} at the start, {last:.2f} at the end ({window}-step means).")
-    after = roll_out(model, tokenizer, shown)
-    for words, old, new in zip(shown, before.answers, after.answers, strict=True):
-        print(f"\n{question(words)}\n  before: {old!r}\n  after:  {new!r}")
+    after = roll_out(model, tokenizer, unseen, 1)
+    for task, old, new in zip(unseen[:SHOWN], before.answers, after.answers, strict=False):
+        print(f"\n{task.question} (The list says {task.city}.)\n  before: {old!r}\n  after:  {new!r}")
+    print(f"\nOn {UNSEEN} lists that it never trained on:")
+    for name, each in (("before", before.rewards), ("after", after.rewards)):
+        print(f"  {name + ':':<8}the right city {(each > 0).sum()} times, the whole sentence {(each == 1).sum()} times")
     print(f"\n{demo_report.operators(lambda: train_step(model, optimizer, rollout))}")
     if device.type == "cpu" and arguments.route.startswith("triton"):
-        print("\nThe loss is not timed, since Triton's interpreter says nothing about speed.")
+        print("\nThe step is not timed, since Triton's interpreter says nothing about speed.")
     else:
-        print(f"\n{demo_report.loss_beside_plain(model.get_output_embeddings().weight, options)}")
+        group = (
+            each[:GROUP_SIZE]
+            for each in (rollout.prompt_ids, rollout.prompt_mask, rollout.completion_ids, rollout.completion_mask)
+        )
+        print(f"\n{demo_report.step_beside_plain(model, options, *group)}")
     return 0

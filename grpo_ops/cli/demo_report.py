@@ -11,7 +11,6 @@ import grpo_ops
 from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved
 
 _LEVELS = 10
-_SEQUENCES, _LENGTH = 8, 128
 
 
 def curve(rewards: list[float]) -> str:
@@ -34,27 +33,31 @@ def operators(step: Callable[[], Any]) -> str:
     return "\n".join(["The library's ops in a profile of one more step (host time, callees included):", *rows])
 
 
-def loss_beside_plain(weight: Tensor, options: grpo_ops.KernelOptions) -> str:
-    """Measures the loss alone, forward and backward, through the model's own frozen head."""
-    device, (vocabulary, size) = weight.device, weight.shape
-    hidden = torch.randn(_SEQUENCES, _LENGTH, size, dtype=weight.dtype, device=device, requires_grad=True)
-    tokens = torch.randint(vocabulary, (_SEQUENCES, _LENGTH), device=device)
-    advantages = torch.randn(_SEQUENCES, device=device)
+def step_beside_plain(
+    model: Any, options: grpo_ops.KernelOptions, prompts: Tensor, prompt_mask: Tensor, tokens: Tensor, mask: Tensor
+) -> str:
+    """Measures the forward pass, the loss and the backward pass, on one group of the last rollout."""
+    device, trainable = tokens.device, [parameter for parameter in model.parameters() if parameter.requires_grad]
+    advantages = torch.linspace(-1, 1, len(tokens), device=device)
 
     def ours() -> None:
-        logits = grpo_ops.defer_logits(hidden, weight, options=options)
-        torch.autograd.grad(grpo_ops.grpo_loss(logits, tokens, advantages).loss, hidden)
+        masks = {"prompt_attention_mask": prompt_mask, "completion_attention_mask": mask}
+        logits = grpo_ops.completion_forward(grpo_ops.compile(model, options=options), prompts, tokens, **masks).logits
+        torch.autograd.grad(grpo_ops.grpo_loss(logits, tokens, advantages, mask=mask).loss, trainable)
 
     def plain() -> None:
-        logits = torch.nn.functional.linear(hidden, weight).float()
-        logprobs = logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
-        torch.autograd.grad(-((logprobs - logprobs.detach()).exp() * advantages[:, None]).mean(), hidden)
+        inputs = {"input_ids": torch.cat([prompts, tokens], 1), "attention_mask": torch.cat([prompt_mask, mask], 1)}
+        kept = tokens.shape[1] + 1
+        logits = grpo_ops.uncompile(model)(**inputs, use_cache=False, logits_to_keep=kept).logits[:, -kept:-1]
+        logprobs = logits.float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+        losses = -(logprobs - logprobs.detach()).exp() * advantages[:, None] * mask
+        torch.autograd.grad(losses.sum() / mask.sum(), trainable)
 
     variants = {"grpo_ops": ours, "plain PyTorch": plain}
     timings = time_interleaved(variants, device, rounds=3, warmup=1)
     rows = [
-        f"  {name:<16}{timings[name].median * 1000:8.1f} ms{peak_memory(variant, device) / MIB:8.0f} MiB"
+        f"  {name:<16}{timings[name].median * 1000:8.0f} ms{peak_memory(variant, device) / MIB:8.0f} MiB"
         for name, variant in variants.items()
     ]
-    title = f"The loss for {tokens.numel()} random tokens, forward and backward, on {describe_hardware(device)}:"
-    return "\n".join([title, *rows])
+    work = f"{len(tokens)} answers to a prompt of {prompt_mask[0].sum()} tokens"
+    return "\n".join([f"The whole step without generation, for {work}, on {describe_hardware(device)}:", *rows])

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -18,14 +19,23 @@ class Detour:
         self.forward: Callable[..., Any] = module.forward
 
     @property
+    def as_forward(self) -> Any:
+        return self
+
+    @property
     def __wrapped__(self) -> Callable[..., Any]:  # `inspect.signature` follows it
         return self.forward
 
 
 def undetoured(forward: Any) -> Any:
-    while isinstance(forward, Detour):
-        forward = forward.forward
+    while (detour := _detour_in(forward)) is not None:
+        forward = detour.forward
     return forward
+
+
+def _detour_in(forward: Any) -> Detour | None:
+    detour = forward.__self__ if isinstance(forward, MethodType) else forward
+    return detour if isinstance(detour, Detour) else None
 
 
 @contextlib.contextmanager
@@ -42,15 +52,16 @@ def detoured(modules: Iterable[nn.Module], kind: type[Detour]) -> Iterator[None]
 
 def _chain(module: nn.Module) -> Iterator[Detour]:
     forward = vars(module).get("forward")
-    while isinstance(forward, Detour):
-        yield forward
-        forward = forward.forward
+    while (detour := _detour_in(forward)) is not None:
+        yield detour
+        forward = detour.forward
 
 
 def _join(module: nn.Module, kind: type[Detour]) -> Detour:
     detour = next((each for each in _chain(module) if type(each) is kind), None)
     if detour is None:
-        detour = vars(module)["forward"] = kind(module)
+        detour = kind(module)
+        vars(module)["forward"] = detour.as_forward
     detour.users += 1
     return detour
 
@@ -60,7 +71,7 @@ def _leave(detour: Detour) -> None:
     detour.users -= 1
     if detour.users:
         return
-    if before := next((each for each in _chain(detour.module) if each.forward is detour), None):
+    if before := next((each for each in _chain(detour.module) if _detour_in(each.forward) is detour), None):
         before.forward, before.was_overridden = detour.forward, detour.was_overridden
     elif detour.was_overridden:
         vars(detour.module)["forward"] = detour.forward

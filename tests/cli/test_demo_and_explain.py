@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import transformers
 
-from grpo_ops.cli import demo, main
+from grpo_ops.cli import demo_task, main
 from tests import tiny_models
 from tests.routes import DEVICE, every_triton_route
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
-    words = ["<unk>", "<s>", "</s>", *demo.NOUNS]
+    words = ["<unk>", "<s>", "</s>", *demo_task.CITIES]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(path)
@@ -28,7 +28,16 @@ def folder(tmp_path_factory):
 def test_demo(folder, capsys):
     assert main(["demo", "--model", folder, "--steps", "2"]) == 0
     printed = capsys.readouterr().out
-    for part in ("step   2/2", "Reward by step", "before:", "after:", "grpo_ops::sweep", "plain PyTorch", "MiB"):
+    for part in (
+        "step   2/2",
+        "Reward by step",
+        "before:",
+        "after:",
+        "grpo_ops::sweep",
+        "whole step",
+        "plain PyTorch",
+        "MiB",
+    ):
         assert part in printed
 
 
@@ -51,10 +60,17 @@ def test_demo_on_a_triton_route(folder, route, capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("answer", "finished", "expected"),
-    [('It is "Sun".', True, 1), ("sun", False, 0), ("cat dog sun", True, 0), ("sunny", True, 0), ("dog", True, 0)],
+    [
+        ("The poet lives in Rome.", True, 1),
+        ("The poet lives in Rome.", False, 0.5),
+        ("the is Rome", True, 0.5),
+        ("The poet lives in Rome or Oslo.", True, 0),
+        ("The poet lives in Oslo.", True, 0),
+        ("The poet lives in Romeo.", True, 0),
+    ],
 )
 def test_reward(answer, finished, expected):
-    assert demo.reward(["cat", "dog", "sun"], answer, finished) == expected
+    assert demo_task.Task("", "poet", "Rome").reward(answer, finished) == expected
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "qwen3_moe", "vlm:qwen2_vl", "bert"])

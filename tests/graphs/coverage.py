@@ -26,7 +26,8 @@ def row(model_type, *, may_fail):
     assert_same_scores(score(grpo_ops.compile(model, strict=True), inputs, deferred=True), expected)
     report = grpo_ops.explain(model, **inputs)
     route = "op" if report._after.refusal is None else "chunk by chunk"
-    return f"| {model_type} | {', '.join(['linear', *report._steps])} | deferred and right: {route} | {sharing(model_type)} |"
+    head = ", ".join(["linear", *report._steps])
+    return f"| {model_type} | {head} | deferred and right: {route} | {sharing(model_type)} |"
 
 
 def sharing(model_type):
@@ -44,8 +45,8 @@ def table(rows):
         "`strict=True`. Their log-probs and gradients are within 1e-5 of the uncompiled model's, in fp32.\n"
         f"For the other {len(rows) - len(built)}, the uncompiled tiny model itself does not build or train.\n"
         "\n"
-        f"With shared prefixes, {forms['packed']} run packed, {forms['token-wise']} token-wise and {forms['plain']} plain. "
-        "Each is within 2e-5 of its own\n"
+        f"With shared prefixes, {forms['packed']} run packed, {forms['token-wise']} token-wise and "
+        f"{forms['plain']} plain. Each is within 2e-5 of its own\n"
         "log-probs with sharing off, and 1e-4 of its gradient, on shuffled groups with a nested branch and prompts\n"
         "longer than its window. A real checkpoint may have other kinds of layer than the tiny one: ask `explain`.\n"
         "\n"

@@ -21,7 +21,15 @@ def test_both_trainers_do_the_same_work_and_generation_is_timed_apart(tmp_path, 
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + hours[0] * AN_HOUR)
     monkeypatch.setattr(trl.GRPOTrainer, "_generate_and_score_completions", generate_for_an_hour)
-    arguments = ["--model", save_checkpoint(tmp_path / "model"), "--output", str(tmp_path), "--tokens=4", "--rounds=2"]
+    arguments = [
+        "--model",
+        save_checkpoint(tmp_path / "model"),
+        "--output",
+        str(tmp_path),
+        "--tokens=4",
+        "--prompt=9",
+        "--rounds=2",
+    ]
     monkeypatch.setattr(sys, "argv", ["training_step", "lora", *arguments])
     training_step.main()
     (path,) = tmp_path.glob("training_step_*.json")

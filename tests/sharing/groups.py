@@ -20,10 +20,11 @@ AWKWARD = {
 
 def build(model_type, **overrides):
     """With every kind of layer that the architecture has, and any window shorter than the prompts."""
-    model, inputs = tiny_models.build(model_type, **AWKWARD.get(model_type, {}), **overrides)
+    overrides = AWKWARD.get(model_type, {}) | overrides
+    model, inputs = tiny_models.build(model_type, **overrides)
     windows = {name: WINDOW for name in ("sliding_window", "window_size") if vars(model.config).get(name)}
     if windows and "pixel_values" not in inputs:
-        return tiny_models.build(model_type, **AWKWARD.get(model_type, {}), **windows | overrides)
+        return tiny_models.build(model_type, **windows | overrides)
     for name, parameter in model.named_parameters():
         if "projector" in name and parameter.ndim == 2 and not parameter.any():  # it would hide the images
             torch.nn.init.normal_(parameter, std=0.1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from grpo_ops.distributed.wrappers import is_distributed
 from grpo_ops.model.sharing.body import Body
-from grpo_ops.model.sharing.call import ModelCall, name_of_ids, text_config
+from grpo_ops.model.sharing.call import ModelCall, name_of_ids
 from grpo_ops.model.sharing.probe import Verdict
 from grpo_ops.model.sharing.running import CannotShare
 from grpo_ops.model.sharing.tree import Tree
@@ -24,34 +24,39 @@ def is_due(verdict: Verdict, call: ModelCall, tree: Tree) -> bool:
     if isinstance(call.inputs.get("logits_to_keep"), Tensor):
         return False
     verdict.calls_since_audit += 1
-    return (
-        verdict.calls_since_audit >= _EVERY or max(end for _, end in tree.segments) > _GROWTH * verdict.audited_length
-    )
+    return verdict.calls_since_audit >= _EVERY or _longest(tree) > _GROWTH * verdict.audited_length
 
 
 class Audit:
-    """Of the longest row, which runs plainly now, while the batch's activations do not take memory yet."""
+    """Its rows run plainly now, while the batch's activations take no memory yet."""
 
     def __init__(self, body: Body, forward: Callable[..., Any], verdict: Verdict, call: ModelCall, tree: Tree) -> None:
-        at = max(range(len(tree.rows)), key=lambda at: tree.segments[at][::-1])
-        self._verdict, self._tree, self._row, self._length = verdict, tree, tree.rows[at], tree.segments[at][1]
-        row = slice(self._row, self._row + 1)
-        inputs = call.inputs | {name: each[..., row, :] for name, each in call.per_token.items() if each.shape[-2] > 1}
-        if inputs.get("output_router_logits") or getattr(text_config(body.model), "output_router_logits", False):
-            inputs["output_router_logits"] = False
-        inputs[name_of_ids(body.model)] = call.ids[row]
-        with traceless(body, call.ids.device):
-            self._expected = readout(forward(**inputs), 1)[0]
+        self._verdict, self._tree, self._expected = verdict, tree, {}
+        owners = [at for at, (start, end) in enumerate(tree.segments) if start < end]
+        longest = max(owners, key=lambda at: tree.segments[at][::-1])
+        # The first row lies in the packed one as it would alone, and hides a fault that depends on a token's place.
+        for at in dict.fromkeys([longest, owners[-1] if longest == owners[0] else longest]):
+            row = slice(tree.rows[at], tree.rows[at] + 1)
+            inputs = {name: each[..., row, :] for name, each in call.per_token.items() if each.shape[-2] > 1}
+            inputs = call.inputs | inputs | {name_of_ids(body.model): call.ids[row]}
+            if call.is_on("output_router_logits"):
+                inputs["output_router_logits"] = False
+            with traceless(body, call.ids.device):
+                self._expected[at] = readout(forward(**inputs), 1)[0]
 
     def check(self, output: Any) -> None:
-        verdict, tree = self._verdict, self._tree
-        dropped = tree.width - len(self._expected)  # by logits_to_keep
-        start = 0 if tree.starts is None else int(tree.starts[self._row])
-        live = slice(max(start - dropped, 0), max(start + self._length - dropped, 0))
-        errors = token_errors(readout(output, len(tree.rows))[self._row, live], self._expected[live])
-        parts = errors.tensor_split(max(1, min(_PARTS, len(errors) // _SHORTEST_PART)))
-        if self._expected[live].isnan().any() or not len(errors):
-            return
-        if (worst := max(float(part.median()) for part in parts)) > verdict.gross:
-            raise CannotShare(f"a row of {self._length:,} tokens differed from its plain forward pass by {worst:.0%}")
-        verdict.audited_length, verdict.calls_since_audit = max(verdict.audited_length, self._length), 0
+        verdict, tree, ours = self._verdict, self._tree, readout(output, len(self._tree.rows))
+        dropped = tree.width - ours.shape[1]  # by logits_to_keep
+        for at, expected in self._expected.items():
+            row, length = tree.rows[at], tree.segments[at][1]
+            start = (0 if tree.starts is None else int(tree.starts[row])) - dropped
+            live = slice(max(start, 0), max(start + length, 0))
+            errors = token_errors(ours[row, live], expected[live])[~expected[live].isnan().any(-1)]
+            parts = errors.tensor_split(max(1, min(_PARTS, len(errors) // _SHORTEST_PART)))
+            if len(errors) and (worst := max(float(part.median()) for part in parts)) > verdict.gross:
+                raise CannotShare(f"a row of {length:,} tokens differed from its plain forward pass by {worst:.0%}")
+        verdict.audited_length, verdict.calls_since_audit = max(verdict.audited_length, _longest(tree)), 0
+
+
+def _longest(tree: Tree) -> int:
+    return max(end for _, end in tree.segments)

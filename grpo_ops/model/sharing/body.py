@@ -1,7 +1,7 @@
 """What can be told about a model without running it: what it is made of, and what rules sharing out."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,9 +52,10 @@ class Body:
     def why_hooked(self) -> str | None:
         if (tables := internals.hook_tables(self.modules)) is None:
             return "its hooks cannot be listed"
-        for module, _, _, hook in unknown_hooks(tables):
-            place = "every module" if module is None else type(module).__name__
-            return f"a hook on {place}, {getattr(hook, '__name__', type(hook).__name__)}, expects the ordinary batch"
+        for module, table in tables:
+            for hook in (_function_of(each) for each in list(table.values()) if not is_known_hook(each)):
+                place, name = type(module).__name__, getattr(hook, "__name__", type(hook).__name__)
+                return f"a hook on {'every module' if module is None else place}, {name}, expects the ordinary batch"
         return None
 
     def has_compiled_parts(self, besides: Sequence[nn.Module]) -> bool:
@@ -82,11 +83,7 @@ def _function_of(function: Any) -> Any:
     return getattr(function, "__func__", function)
 
 
-def unknown_hooks(tables: list[tuple[Any, dict[int, Any]]]) -> Iterator[tuple[Any, dict[int, Any], int, Any]]:
-    """Each with its module, its table and its key there."""
-    for module, table in tables:
-        for key, hook in list(table.items()):
-            function = _function_of(getattr(hook, "hook", hook))
-            origin = f"{getattr(function, '__module__', '')}."
-            if not origin.startswith(_KNOWN_HOOKS) or "neftune" in getattr(function, "__name__", ""):
-                yield module, table, key, function
+def is_known_hook(hook: Any) -> bool:
+    function = _function_of(hook)
+    origin = f"{getattr(function, '__module__', '')}."
+    return origin.startswith(_KNOWN_HOOKS) and "neftune" not in getattr(function, "__name__", "")

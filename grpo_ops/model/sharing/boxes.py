@@ -9,6 +9,8 @@ from grpo_ops.model.sharing.tree import Tree
 # Costs are in pairs of a query and a key.
 _CALL_ON_CPU, _CALL_ON_DEVICE = 2**12, 2**20
 _COPY_OF_A_KEY = 32
+# Kernels treat a ragged last block of keys apart, so that a token's rounding would depend on the batch's other rows.
+_ALIGNMENT = 16
 _NEAR = 16  # segments that start this close are ordered by their ends
 
 
@@ -41,9 +43,11 @@ class Boxes:
         ranks = _rank(tree.shared, tree.lengths, tree.width).where(tree.shared < tree.lengths, beyond)
         order, sizes = ranks.argsort(stable=True), [box.rows for box in self.each]
         queries, keys, firsts, done = [], [], [], 0
-        for box, paths in zip(self.each, tree.paths[order[: sum(sizes)]].split(sizes), strict=True):
-            queries.append(paths[:, box.start : box.end].flatten())
-            keys.append(paths[:, : box.end].flatten())
+        columns = torch.arange(tree.width + _ALIGNMENT, device=device).clamp(max=tree.width - 1)
+        for box, rows in zip(self.each, order[: sum(sizes)].split(sizes), strict=True):
+            paths = tree.paths[rows[:, None], columns[: box.end]]
+            queries.append(paths[:, box.start :].flatten())
+            keys.append(paths.flatten())
             firsts.append(done - box.start + (box.end - box.start) * torch.arange(box.rows, device=device))
             done += len(queries[-1])
         self.queries, self.keys = torch.cat(queries), torch.cat(keys)
@@ -59,7 +63,7 @@ def _grouped(tree: Tree, exact: bool, call: int) -> list[Box]:
     boxes: list[Box] = []
     segments = [(start, end) for start, end in tree.segments if start < end]
     for start, end in sorted(segments, key=lambda segment: _rank(segment[0], segment[1], tree.width)):
-        box = Box(1, start, end) if exact else Box(1, start, end).cheapest()
+        box = Box(1, start, end) if exact else Box(1, start, end + -end % _ALIGNMENT).cheapest()
         if boxes and (
             box[1:] == boxes[-1][1:] if exact else boxes[-1].beside(box).cost <= boxes[-1].cost + box.cost + call
         ):

@@ -75,13 +75,13 @@ class ModelCall:
         self.media = {name: others.pop(name) for name in list(others) if MEDIA.search(name)}
         self.unknown = [name for name in others if name not in _HARMLESS]
 
-    def _is_on(self, name: str) -> bool:
+    def is_on(self, name: str) -> bool:
         given = self.inputs.get(name)
         return bool(getattr(text_config(self.model), name, False) if given is None else given)
 
     @property
     def asks_for_outputs(self) -> bool:
-        return any(map(self._is_on, _ASKS_FOR_OUTPUTS))
+        return any(map(self.is_on, _ASKS_FOR_OUTPUTS))
 
     @property
     def has_no_data(self) -> bool:
@@ -90,7 +90,7 @@ class ModelCall:
     def why_plain(self) -> str | None:
         if self.unknown:
             return f"the call has {self.unknown[0]}"
-        if self._is_on("output_attentions"):
+        if self.is_on("output_attentions"):
             return "the call has output_attentions"
         if type(self.ids) is not Tensor or self.ids.ndim != 2 or self.ids.is_floating_point():
             return "the call has no [batch, tokens] ids"
@@ -112,7 +112,7 @@ class ModelCall:
             return f"the call has {others[0]}"
         if "position_ids" in self.per_token and self.per_token["position_ids"].ndim == 3:
             return "its positions have several dimensions"
-        return "the call returns a cache: pass use_cache=False" if self._is_on("use_cache") else None
+        return "the call returns a cache: pass use_cache=False" if self.is_on("use_cache") else None
 
     def tree(self, *, packs: bool, packs_left_padding: bool = False, embeds: Tensor | None = None) -> tuple[Tree, bool]:
         """The tree, and whether it is one for the packed form. This is the one wait for the device."""

@@ -131,7 +131,8 @@ class Survey:
             skewed = torch.cat([even.new_zeros(_CROWD - count), places])
             results = torch.cat([block(tokens[index][None]).reshape(_CROWD, -1) for index in (even, skewed)])
         if token_errors(results, results[torch.cat([even, skewed])]).max() > 4 * tolerance:
-            self.why_rows_mix = f"its {type(module).__name__} treats a token differently when many go the same way"
+            why = f"its {type(module).__name__} treats a token differently when many go the same way"
+            self.why_rows_mix = self.why_rows_mix or why
 
 
 def _first(output: Any) -> Any:

@@ -30,7 +30,11 @@ def is_one_input(args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[in
 class _OnDistinctTokens(Detour):
     """Dynamo traces this without a break, and reads the tree as two more inputs."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def as_forward(self) -> Any:
+        return self.run  # Dynamo tells objects apart by identity, and methods by their code
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         current = thread.current
         if not isinstance(current, TokenWise) or not is_one_input(args, kwargs, current.index.shape):
             return self.forward(*args, **kwargs)

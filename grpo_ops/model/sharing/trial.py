@@ -20,7 +20,7 @@ from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.distributed.wrappers import unplaced
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
 from grpo_ops.model.replay import has_packed_weights
-from grpo_ops.model.sharing.body import Body, unknown_hooks
+from grpo_ops.model.sharing.body import Body, is_known_hook
 from grpo_ops.model.sharing.running import CannotShare
 from grpo_ops.model.tied import head_or_tied
 
@@ -41,12 +41,23 @@ def traceless(body: Body, device: torch.device) -> Iterator[Callable[[], bool]]:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for _, table, key, _ in unknown_hooks(internals.hook_tables(modules) or []):
+        stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
+        for table, key in _observers(modules):
             stack.callback(_put_back, table, key, table[key])
             table[key] = functools.partial(_outside_thread, threading.get_ident(), table[key])
         if (head := head_or_tied(model)) is not None and not in_forward_pass_of(head):
             stack.enter_context(intercepting(ForwardPass(model, head, encode(None), Silent())))
         yield lambda: not torch_s.is_current() or random.getstate() != python_s
+
+
+def _observers(modules: Sequence[nn.Module]) -> list[tuple[dict[int, Any], int]]:
+    tables = internals.hook_tables(modules) or []
+    return [
+        (table, key)
+        for module, table in tables
+        for key, hook in list(table.items())
+        if module is None or not is_known_hook(hook)
+    ]
 
 
 def _outside_thread(thread: int, hook: Callable[..., Any], /, *args: Any) -> Any:

@@ -1,0 +1,96 @@
+"""Ranks whose batches have different trees, or nothing to share."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+import grpo_ops
+from grpo_ops.model.sharing.outcome import listening
+from tests.distributed import training
+from tests.distributed.ranks import device, on_ranks
+from tests.distributed.test_deepspeed import ZeroTrainer
+from tests.distributed.training import Batch, Reference, Trainer, assert_trains_alike, build, shard
+from tests.sharing import groups
+
+pytestmark = pytest.mark.slow
+_batch_of = training.batch_of
+
+
+def batch_of(step, *_):
+    """First only rank 0 has a prefix to share. Then each has a tree of its own."""
+    batch = _batch_of(step)
+    ids = batch.ids.clone()
+    ids[:4, :6] = ids[0, :6].clone()
+    ids[4:, : 4 * step] = ids[4, : 4 * step].clone()
+    return Batch(ids, batch.mask, batch.advantages)
+
+
+def trainer_for(layout, model):
+    if layout == "zero 3":
+        return ZeroTrainer(model, 3)
+    if layout == "fsdp 1":
+        policy = ModuleWrapPolicy({type(model.get_decoder().layers[0])})
+        wrapped = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device(), use_orig_params=True)
+        trainer = Trainer(wrapped)
+        trainer.weights = lambda: summoned(wrapped)
+        return trainer
+    return Trainer(DistributedDataParallel(model) if layout == "ddp" else shard(model, "root", True))
+
+
+def summoned(model):
+    with FullyShardedDataParallel.summon_full_params(model):
+        return [parameter.detach().clone() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind", "way"),
+    [
+        ("ddp", "llama", "completion_forward"),
+        ("ddp", "lfm2", "compile"),
+        ("fsdp 2", "llama", "compile"),
+        ("fsdp 2", "llama", "completion_forward"),
+        ("fsdp 2", "gpt_neox_japanese", "completion_forward"),  # its packed form raises in the middle of a block
+        ("fsdp 1", "llama", "completion_forward"),
+        ("zero 3", "llama", "completion_forward"),
+        ("zero 3", "lfm2", "compile"),
+        ("zero 3", "gpt_neox_japanese", "completion_forward"),
+    ],
+)
+@on_ranks(2)
+def test_each_rank_has_its_own_tree(layout, kind, way):
+    training.batch_of = batch_of
+    if kind == "llama":
+        model = build(checkpointing=False, lora=["q_proj", "up_proj"] if layout == "zero 3" else None)
+    else:
+        model = groups.build(kind, use_cache=False)[0].to(device()).train()
+    reference, trainer = Reference(model), trainer_for(layout, model)
+    if way == "compile":
+        grpo_ops.compile(trainer.model, strict=True, share_prefixes=True)
+    else:  # the last token predicts one more, so that the logits are as wide as the ids
+        trainer.logits = lambda batch: (
+            grpo_ops.completion_forward(trainer.model, batch.ids[:, :1], batch.ids.roll(-1, 1)).logits
+        )
+    with listening() as outcomes:
+        assert_trains_alike(trainer, reference)
+    form = "packed" if kind == "llama" else "token-wise"
+    assert [each.form for each in outcomes] == ["plain" if dist.get_rank() else form] * 2 + [form] * 2
+
+
+@on_ranks(2)
+def test_one_rank_evaluates_alone_and_one_has_a_hook():
+    model, batch = build(), {name: ids.to(device()) for name, ids in groups.grouped_rows().batch().items()}
+    if dist.get_rank() == 0:
+        with torch.no_grad(), listening() as outcomes:
+            grpo_ops.completion_forward(model.eval(), **batch)
+        assert outcomes[0].form == "packed"
+    shard(model.train(), "root", True)
+    if dist.get_rank() == 1:
+        model.model.norm.register_forward_hook(lambda *_: None)
+    with listening() as outcomes:
+        grpo_ops.selective_log_softmax(
+            grpo_ops.completion_forward(model, **batch).logits, batch["completion_ids"]
+        ).sum().backward()
+    assert outcomes[0].form == ("packed", "plain")[dist.get_rank()]

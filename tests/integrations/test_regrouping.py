@@ -1,0 +1,55 @@
+"""The drop-in shares prompts in each of its passes, and brings a group together where the update allows."""
+
+import pytest
+
+import grpo_ops
+from grpo_ops.integrations.trl import GRPOTrainer
+from grpo_ops.model.sharing.outcome import listening
+from tests.integrations.runs import assert_trains_like_trl, make_trainer
+
+pytestmark = pytest.mark.slow
+
+
+class Counting(GRPOTrainer):
+    def training_step(self, *arguments):
+        loss = super().training_step(*arguments)
+        batch = self._buffered_inputs[(self._step - 1) % self.args.steps_per_generation]
+        self.prompts = [*getattr(self, "prompts", ()), len(batch["prompt_ids"].unique(dim=0))]
+        return loss
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_regrouped"),
+    [
+        ({}, True),
+        (dict(loss_type="bnpo"), False),
+        (dict(entropy_coef=0.1), False),
+        (dict(top_entropy_quantile=0.5), False),
+        (dict(peft=dict(lora_dropout=0.1)), False),
+        (dict(share_prefixes=False), False),
+    ],
+    ids=str,
+)
+def test_a_micro_batch_holds_one_prompt(checkpoint, tmp_path, settings, is_regrouped):
+    share = settings.get("share_prefixes")
+    settings = {name: value for name, value in settings.items() if name != "share_prefixes"}
+    trainer = make_trainer(Counting, checkpoint(), tmp_path, gradient_accumulation_steps=4, max_steps=1, **settings)
+    grpo_ops.compile(trainer.model, share_prefixes=share)
+    trainer.train()
+    assert (trainer.prompts == [1] * 4) == is_regrouped
+
+
+@pytest.mark.parametrize(("generation", "accumulation"), [(4, 2), (2, 4), (6, 4)])
+def test_rows_stay_in_their_optimiser_step(checkpoint, tmp_path, generation, accumulation):
+    settings = dict(steps_per_generation=generation, gradient_accumulation_steps=accumulation, num_iterations=2)
+    assert_trains_like_trl(checkpoint(), tmp_path, learning_rate=0.3, **settings)
+
+
+@pytest.mark.parametrize("peft", [None, {}], ids=["reference model", "adapter"])
+@pytest.mark.parametrize("share", [None, False])
+def test_old_reference_and_training_passes(checkpoint, tmp_path, peft, share):
+    trainer = make_trainer(GRPOTrainer, checkpoint(), tmp_path, peft=peft, beta=0.1, num_iterations=2, max_steps=1)
+    grpo_ops.compile(trainer.model, share_prefixes=share)
+    with listening() as outcomes:
+        trainer.train()
+    assert [each.form for each in outcomes] == ["packed" if share is None else "plain"] * 6

@@ -1,0 +1,266 @@
+"""What the probe and the rules around it refuse. `form_taken` also shows that the numbers are then right."""
+
+import copy
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from transformers.integrations.neftune import activate_neftune
+
+import grpo_ops
+from grpo_ops.model.sharing import attention, forms, verdicts
+from grpo_ops.model.sharing.outcome import listening
+from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, step
+from tests.sharing.test_forms import with_lora
+from tests.trainer.alone import logprobs_together
+
+
+def llama(**overrides):
+    return build("llama", **overrides)[0]
+
+
+def positions_run_on(monkeypatch):
+    enter = forms._enter_packed
+
+    def faulty(*arguments):
+        inputs = enter(*arguments)
+        return inputs | {"position_ids": torch.ones_like(inputs["position_ids"]).cumsum(1) - 1}
+
+    monkeypatch.setattr(forms, "_enter_packed", faulty)
+
+
+def _with_masks(change):
+    def inject(monkeypatch):
+        def faulty(self, box, query):
+            distance = torch.arange(0, box.end)[box.start :, None] - torch.arange(0, box.end)
+            return change(distance, box)[None, None]
+
+        monkeypatch.setattr(attention.PackedMask, "_of", faulty)
+
+    return inject
+
+
+def keys_of_a_sibling(monkeypatch):
+    cut = attention._cut
+
+    def faulty(heads, index, shapes):
+        parts = cut(heads, index, shapes)
+        return [part.roll(1, 0) for part in parts] if len(index) > heads.shape[2] else parts
+
+    monkeypatch.setattr(attention, "_cut", faulty)
+
+
+FAULTS = {
+    "positions run on": positions_run_on,
+    "keys of a sibling": keys_of_a_sibling,
+    "causal from the upper left": _with_masks(lambda distance, box: distance >= box.start),
+    "the prefix is lost": _with_masks(lambda distance, box: (distance >= 0) & (distance[:1] <= 0)),
+    "one key ahead": _with_masks(lambda distance, box: distance >= -1),
+    "the window is lost": _with_masks(lambda distance, box: distance >= 0),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_probe_catches_a_fault_in_the_packed_form(fault, dtype, monkeypatch, recwarn):
+    model = build("mistral" if "window" in fault else "llama", initializer_range=0.1)[0].to(dtype)
+    assert "packed" in str(grpo_ops.explain(copy.deepcopy(model))).splitlines()[-1].split(",")[0]
+    FAULTS[fault](monkeypatch)
+    assert step(model, grouped_rows().batch())[2].form == "token-wise"
+    assert not recwarn.list, "the audit caught it, and not the probe"
+
+
+class Capped(nn.Module):
+    """A mixture of experts that drops what an expert gets beyond its capacity."""
+
+    def __init__(self, capacity, counts):
+        super().__init__()
+        self.router, self.experts = nn.Linear(64, 2), nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
+        self.capacity, self.counts = capacity, counts
+
+    def forward(self, hidden):
+        tokens = hidden.flatten(0, 1)
+        choice, result = self.router(tokens).argmax(-1), torch.zeros_like(tokens)
+        for number, expert in enumerate(self.experts):
+            is_chosen = choice == number
+            kept = is_chosen & (is_chosen.cumsum(0) <= self.capacity) if self.counts else is_chosen
+            rows = kept.nonzero()[: self.capacity, 0]
+            result = result.index_add(0, rows, expert(tokens[rows]))
+        return result.view_as(hidden)
+
+
+class Then(nn.Module):
+    def __init__(self, block, function):
+        super().__init__()
+        self.block, self.function = block, function
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, hidden):
+        return self.function(self, self.block(hidden))
+
+
+def with_mlp(make):
+    model = llama()
+    model.model.layers[0].mlp = make(model.model.layers[0].mlp)
+    return model
+
+
+def then(function):
+    return with_mlp(lambda mlp: Then(mlp, function))
+
+
+def counting(module, hidden):
+    module.count += hidden.shape[:2].numel()
+    return hidden
+
+
+def with_neftune():
+    model = llama().train()
+    activate_neftune(model, 5.0)
+    return model
+
+
+MODELS = {
+    "dropout": (lambda: llama(attention_dropout=0.1).train(), "plain", "draws random numbers"),
+    "an adapter's dropout": (lambda: with_lora(llama(), lora_dropout=0.1).train(), "plain", "draws random numbers"),
+    "dropout in evaluation": (lambda: llama(attention_dropout=0.1), "packed", None),
+    "NEFTune": (with_neftune, "plain", "neftune"),
+    "a noisy router": (lambda: build("mixtral", router_jitter_noise=0.1)[0].train(), "plain", "draws random numbers"),
+    "activated LoRA": (
+        lambda: with_lora(
+            llama(), alora_invocation_tokens=grouped_rows().prompts[0][5:7].tolist(), task_type="CAUSAL_LM"
+        ),
+        "plain",
+        "hook|variant",
+    ),
+    "a capacity by counting": (lambda: with_mlp(lambda _: Capped(40, True)), "plain", "calls cumsum"),
+    "a capacity by slicing": (lambda: with_mlp(lambda _: Capped(40, False)), "plain", "many go the same way"),
+    "no capacity": (lambda: with_mlp(lambda _: Capped(10**6, False)), "packed", None),
+    "a mean over rows": (lambda: then(lambda _, x: x + 0.1 * x.mean(0)), "plain", "other rows"),
+    "a look ahead": (lambda: then(lambda _, x: x + 0.1 * x[:, -1:]), "plain", "tokens after it"),
+    "a shift": (lambda: then(lambda _, x: x + nn.functional.pad(x, (0, 0, 1, -1))), "token-wise", "outside attention"),
+    "a count of tokens": (lambda: then(counting), "token-wise", "keeps what it is given"),
+    "scales from a far column": (
+        lambda: build("llama4_text", floor_scale=32, attention_chunk_size=None, layer_types=["full_attention"] * 2)[0],
+        "token-wise",
+        "calls arange",
+    ),
+    "positions that start at 2": (lambda: build("roberta")[0], "token-wise", "count from 0"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_doubt_means_the_next_safer_form(name, recwarn):
+    make, form, why = MODELS[name]
+    outcome = form_taken(make(), grouped_rows(scale=1 if "LoRA" in name else 2))
+    assert outcome.form == form
+    assert outcome.why is None if why is None else any(part in outcome.why for part in why.split("|"))
+    assert not [each for each in recwarn if "grpo_ops" in str(each.message)]
+
+
+def test_a_window_longer_than_the_probe_s_rows():
+    model, _ = build("mistral", sliding_window=20, initializer_range=0.1)
+    assert form_taken(model, grouped_rows(scale=4)).form == "packed"
+
+
+def late_in_the_row(_, hidden):
+    """Nothing that the probe's rows reach, or that it watches for."""
+    return torch.cat([hidden[:, :40], 30 * hidden[:, 40:]], 1)
+
+
+def test_the_audit_catches_what_begins_after_the_probe_s_rows():
+    model, batch = then(late_in_the_row), grouped_rows(scale=4).batch()
+    expected = step(grpo_ops.compile(copy.deepcopy(model), share_prefixes=False), batch)
+    with pytest.warns(UserWarning, match="differed from its plain forward pass") as caught:
+        assert_same_step(step(model, batch), expected)
+    assert len(caught) == 2  # one for each form
+    assert_same_step(again := step(model, batch), expected)
+    assert again[2].form == "plain"
+    assert "differed" in again[2].why
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
+def test_a_hook_inside_sees_the_ordinary_batch(kind):
+    model, shapes = llama(), []
+    hook = getattr(model.model.layers[0].mlp.up_proj, f"register_{kind}_hook")
+    with hook(lambda _, inputs, *__: shapes.append(inputs[0].shape[:2])):
+        assert "hook on Linear" in step(model, grouped_rows().batch())[2].why
+    assert shapes == [(8, 19)]
+    assert form_taken(model).form == "packed"
+
+
+def test_hooks_on_the_model_and_its_head_run_once_and_allow_sharing():
+    model, shapes = llama(), []
+    model.register_forward_hook(lambda _, inputs, output: shapes.append(output.logits.shape[:2]))
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
+    assert step(model, grouped_rows().batch())[2].form == "packed"
+    assert shapes == [(8, 19)] * 2
+
+
+@pytest.mark.parametrize("name", ["labels", "output_attentions", "use_cache", "unheard_of"])
+def test_other_inputs_take_the_plain_path(name):
+    value = torch.randint(150, (8, 19)) if name in ("labels", "unheard_of") else True
+    outcome = form_taken(llama(attn_implementation="eager"), **{name: value})
+    assert outcome.form == "plain"
+    assert name in outcome.why
+
+
+def test_rows_with_different_adapters():
+    model = with_lora(llama()).eval()
+    names, batch = ["default", "__base__"] * 4, grouped_rows().batch()
+    with torch.no_grad():
+        shared, plain = (
+            logprobs_together(grpo_ops.compile(model, share_prefixes=share), batch, adapter_names=names)
+            for share in (None, False)
+        )
+    assert torch.equal(shared, plain)
+
+
+def test_the_probe_leaves_no_trace():
+    def drawing(module, hidden):
+        random.random()
+        return counting(module, hidden)
+
+    results = []
+    for model in (then(drawing), then(counting), llama(attention_dropout=0.5).train()):
+        for share in (False, None):
+            twin = grpo_ops.compile(copy.deepcopy(model), share_prefixes=share)
+            torch.manual_seed(0)
+            random.seed(0)
+            step(twin, grouped_rows().batch())
+            results.append([torch.rand(()).item(), random.random(), *(each.tolist() for each in twin.buffers())])
+        assert results[-1] == results[-2]
+
+
+def test_the_probe_runs_again_when_the_model_changes_and_only_then(monkeypatch):
+    probe, runs, model, batch = verdicts.probe, [], llama(), grouped_rows().batch()
+    monkeypatch.setattr(verdicts, "probe", lambda *args, **kwargs: runs.append(1) or probe(*args, **kwargs))
+    changes = [
+        lambda: None,
+        lambda: model.set_attn_implementation("eager"),
+        lambda: with_lora(model),
+        lambda: model.train(),
+        lambda: setattr(model.model.layers[1], "mlp", Then(model.model.layers[1].mlp, lambda _, x: x)),
+        lambda: model.double(),
+        lambda: setattr(model.model.layers[0].self_attn, "attention_dropout", 0.1),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        with listening() as outcomes:
+            for _ in range(2):
+                grpo_ops.completion_forward(model, **batch)
+        assert len(runs) == count
+    assert outcomes[-1].form == "plain"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2", "bloom"])
+def test_nothing_keeps_a_model_alive(model_type):
+    model, _ = build(model_type)
+    step(model, grouped_rows().batch())
+    reference = weakref.ref(model.get_input_embeddings())
+    del model
+    gc.collect()
+    assert reference() is None
