@@ -21,7 +21,7 @@ UNSEEN, SHOWN = 24, 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
-    parser.add_argument("--steps", type=positive_int, default=30, help="optimiser steps (default: %(default)s)")
+    parser.add_argument("--steps", type=positive_int, default=50, help="optimiser steps (default: %(default)s)")
     parser.add_argument("--route", choices=ROUTES, default="auto", help="the loss's kernels (default: %(default)s)")
 
 

@@ -1,4 +1,4 @@
-"""Now and then compares one real row with its plain forward pass, for what the probe's short rows cannot show."""
+"""Now and then compares real rows with their plain forward pass, for what the probe's short rows cannot show."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,8 +34,7 @@ class Audit:
         self._verdict, self._tree, self._expected = verdict, tree, {}
         owners = [at for at, (start, end) in enumerate(tree.segments) if start < end]
         longest = max(owners, key=lambda at: tree.segments[at][::-1])
-        # The first row lies in the packed one as it would alone, and hides a fault that depends on a token's place.
-        for at in dict.fromkeys([longest, owners[-1] if longest == owners[0] else longest]):
+        for at in dict.fromkeys([longest, owners[-1]]):  # the last has moved furthest from its place
             row = slice(tree.rows[at], tree.rows[at] + 1)
             inputs = {name: each[..., row, :] for name, each in call.per_token.items() if each.shape[-2] > 1}
             inputs = call.inputs | inputs | {name_of_ids(body.model): call.ids[row]}
