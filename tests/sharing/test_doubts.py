@@ -144,9 +144,9 @@ MODELS = {
     "a shift": (lambda: then(lambda _, x: x + nn.functional.pad(x, (0, 0, 1, -1))), "token-wise", "outside attention"),
     "a count of tokens": (lambda: then(counting), "token-wise", "keeps what it is given"),
     "scales from a far column": (
-        lambda: build("llama4_text", floor_scale=32, attention_chunk_size=None, layer_types=["full_attention"] * 2)[0],
+        lambda: build("llama4_text", floor_scale=32, layer_types=["full_attention"] * 2)[0],
         "token-wise",
-        "calls arange",
+        "along the row",
     ),
     "positions that start at 2": (lambda: build("roberta")[0], "token-wise", "count from 0"),
 }

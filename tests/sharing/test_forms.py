@@ -174,20 +174,29 @@ def test_a_balancing_loss_counts_a_prompt_once_for_each_row(model_type, form):
     assert outcomes[0].form == form
 
 
-@each_form
+@pytest.mark.filterwarnings("error:grpo_ops")
+@pytest.mark.parametrize("model_type", [*FORMS, "gemma3n_text"])  # the last has several streams
 def test_hidden_states_keep_their_shapes_and_values(model_type):
     (model, _), batch = build(model_type), grouped_rows().batch()
     lengths = batch["prompt_attention_mask"].sum(1) + batch["completion_attention_mask"].sum(1)
-    plain, shared, aligned = (
+    plain, shared = (
         grpo_ops.completion_forward(
-            grpo_ops.compile(model, share_prefixes=share), **batch, output_hidden_states=True, align=align
+            grpo_ops.compile(model, share_prefixes=share), **batch, output_hidden_states=True
         ).hidden_states
-        for share, align in ((False, []), (None, []), (None, ["hidden_states"]))
+        for share in (False, None)
     )
     is_live = torch.arange(lengths.max()) < lengths[:, None]
     for ours, theirs in zip(shared, plain, strict=True):
-        torch.testing.assert_close(ours[is_live], theirs[is_live])
-    torch.testing.assert_close(aligned[-1][3, :2], plain[-1][3, 4:6])
+        torch.testing.assert_close(ours[..., is_live, :], theirs[..., is_live, :])
+
+
+@each_form
+def test_aligned_hidden_states_are_those_that_predict_each_completion_token(model_type):
+    (model, _), rows = build(model_type), grouped_rows()
+    output = grpo_ops.completion_forward(model, **rows.batch(), output_hidden_states=True, align=["hidden_states"])
+    for ours, prompt, completion in zip(output.hidden_states[-1], rows.prompts, rows.completions, strict=True):
+        alone = model(torch.cat([prompt, completion])[None], output_hidden_states=True).hidden_states[-1][0]
+        torch.testing.assert_close(ours[: len(completion)], alone[len(prompt) - 1 : -1])
 
 
 @pytest.mark.parametrize("model_type", ["vlm:llava", "vlm:qwen3_vl"])

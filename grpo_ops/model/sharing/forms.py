@@ -111,6 +111,8 @@ def _spread_within(value: Any, tree: Tree, is_packed: bool, done: dict[int, Tens
         if id(value) not in done:  # the last hidden states are there twice
             done[id(value)] = spread(value, tree.index)
         return done[id(value)]
+    elif is_packed and isinstance(value, Tensor) and value.shape[1:3] == (1, tree.count):  # a stack of streams
+        return torch.stack([spread(stream, tree.index) for stream in value])
     elif is_packed and isinstance(value, Tensor) and value.is_floating_point():
         raise CannotShare(f"its trunk returns a tensor of shape {list(value.shape)}, which has no row per token")
     return value

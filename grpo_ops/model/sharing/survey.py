@@ -123,7 +123,9 @@ class Survey:
         # The same calls are made whatever their results, so that the ranks of a sharded model stay in step.
         with handled(dict.fromkeys(module.modules(), pass_on)), self._watch.telling(None):
             moved = block(tokens[order].view(given.shape)).reshape(count, -1)
-            seen.is_token_wise = bool(token_errors(moved, output.reshape(count, -1)[order]).max() <= tolerance)
+            errors = token_errors(moved, output.reshape(count, -1)[order])
+            # Most tokens get the very same bits, unless experts' results are summed in no fixed order.
+            seen.is_token_wise = bool(errors.max() <= tolerance and (seen.routes or errors.median() <= _ROUNDING))
             if not seen.routes or type(module) in self._crowded:
                 return
             self._crowded.add(type(module))
