@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-ORIGINAL_ROW = "grpo_ops_row"  # a row's place in the batch that was generated, where a group is together
 _PADDING = {"sampling_mask": -1}
 
 
@@ -19,8 +18,18 @@ def _in_order(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
     parts = [utils.split_pixel_values_by_grid(batch) for batch in batches]
     whole = {name: _joined(name, [part[name] for part in parts]) for name in parts[0]}
-    whole = utils.permute_sequence_dict(whole, whole.pop(ORIGINAL_ROW).argsort())
+    whole = utils.permute_sequence_dict(whole, _by_prompt(whole))
     return [utils.unsplit_pixel_values_by_grid(batch) for batch in utils.split_tensor_dict(whole, len(batches))]
+
+
+def _by_prompt(batch: dict[str, Any]) -> Tensor:
+    prompts, images = batch["prompt_ids"].tolist(), batch.get("pixel_values")
+    sums = (
+        [0.0] * len(prompts)
+        if images is None
+        else torch.stack([each.sum(dtype=torch.float32) for each in images]).tolist()
+    )
+    return torch.tensor(sorted(range(len(prompts)), key=lambda row: (prompts[row], sums[row])))
 
 
 def _joined(name: str, values: list[Any]) -> Any:

@@ -46,7 +46,8 @@ if _VERSION < _OLDEST_VERSION:
 
 # A subclass that overrides one of these has changed the objective, which grpo_loss would not know.
 _PARTS_OF_THE_LOSS = ("_get_per_token_logps_and_entropies", "get_off_policy_mask", "get_gamma_weights")
-_AROUND_THE_LOSS = ("compute_loss", "_compute_loss")  # an override may add a term that depends on the micro-batch
+# An override of one of these sees a micro-batch, and may do something that depends on its rows.
+_AROUND_THE_LOSS = ("training_step", "_prepare_inputs", "compute_loss", "_compute_loss")
 
 _ALSO_THE_MODEL_S = {"labels", "shift_labels", "num_items_in_batch"}  # of the arguments of TRL's forward
 
@@ -86,15 +87,10 @@ class GRPOTrainer(trl.GRPOTrainer):
             stand_in, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *args, **kwargs
         )
 
-    def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        batch: dict[str, Any] = super()._generate_and_score_completions(*args, **kwargs)
-        if self._may_regroup():
-            batch[regrouping.ORIGINAL_ROW] = torch.arange(len(batch["prompt_ids"]))
-        return batch
-
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        earlier = self._buffered_inputs
         inputs: dict[str, Any] = super()._prepare_inputs(*args, **kwargs)
-        if regrouping.ORIGINAL_ROW not in inputs:
+        if self._buffered_inputs is earlier or not self._may_regroup():
             return inputs
         batches: list[dict[str, Any]] = self._buffered_inputs
         self._buffered_inputs: Any = regrouping.regrouped(batches, self._micro_batches_in_one_step())
@@ -278,7 +274,7 @@ def _router_logits_of(model: nn.Module) -> Iterator[list[Tensor]]:
         yield found
     if not calls:
         raise RuntimeError(f"{type(inner).__name__} never called its base_model, which gives the router logits")
-    found += calls[-1]  # any others are the probe's
+    found += calls[-1]  # a call that fails its audit is made again
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Collection, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +22,7 @@ from grpo_ops.model.overrides import State, is_overridden, state_within
 from grpo_ops.model.sharing.body import base_model_of
 from grpo_ops.model.sharing.call import text_config
 from grpo_ops.model.sharing.forms import handled
-from grpo_ops.model.sharing.outcome import TURNED_OFF, note
+from grpo_ops.model.sharing.outcome import PLAIN, TURNED_OFF, Outcome, note
 from grpo_ops.model.sharing.sharer import Planned, Sharer
 from grpo_ops.model.tied import head_or_tied
 from grpo_ops.trainer.checkpointing import gradients_through_checkpoints
@@ -134,14 +134,14 @@ def _needs_mask(model: nn.Module, inputs: dict[str, Any]) -> bool:
     return not any(vars(module).get("is_causal") for module in model.modules())
 
 
-def _sharing(
-    model: nn.Module, state: State | None, layout: Layout, ids: Tensor, mask: Tensor | None
-) -> contextlib.AbstractContextManager[None]:
-    if not layout.shares:
-        note(TURNED_OFF)
-        return contextlib.nullcontext()
+@contextlib.contextmanager
+def _sharing(model: nn.Module, state: State | None, layout: Layout, ids: Tensor, mask: Tensor | None) -> Iterator[None]:
     is_required, blocks = (False, []) if state is None else (bool(state.share_prefixes), state.compiled_blocks)
-    return handled({model: Sharer(model, is_required, blocks, Planned(layout.tree, ids, mask))})
+    sharer = Sharer(model, is_required, blocks, Planned(layout.tree, ids, mask))
+    with handled({model: sharer} if layout.shares else {}):
+        yield
+    if not sharer.was_called:
+        note(Outcome(PLAIN, f"{type(model).__name__}.forward is not called") if layout.shares else TURNED_OFF)
 
 
 def _deferring(model: nn.Module, state: State | None) -> contextlib.AbstractContextManager[None]:

@@ -3,8 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import PrepareModuleInput, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import grpo_ops
@@ -14,6 +17,7 @@ from tests.distributed.ranks import device, on_ranks
 from tests.distributed.test_deepspeed import ZeroTrainer
 from tests.distributed.training import Batch, Reference, Trainer, assert_trains_alike, build, shard
 from tests.sharing import groups
+from tests.trainer.alone import logprobs_together
 
 pytestmark = pytest.mark.slow
 _batch_of = training.batch_of
@@ -77,6 +81,23 @@ def test_each_rank_has_its_own_tree(layout, kind, way):
         assert_trains_alike(trainer, reference)
     form = "packed" if kind == "llama" else "token-wise"
     assert [each.form for each in outcomes] == ["plain" if dist.get_rank() else form] * 2 + [form] * 2
+
+
+@on_ranks(2)
+def test_a_trunk_whose_tokens_are_split_over_ranks_is_not_probed():
+    model, mesh = build(), init_device_mesh(device().type, (2,))
+    batch = {name: ids.to(device()) for name, ids in groups.grouped_rows(scale=2).batch().items()}
+    expected = logprobs_together(model, batch)
+    plan = {
+        "post_attention_layernorm": PrepareModuleInput(
+            input_layouts=Replicate(), desired_input_layouts=Shard(1), use_local_output=True
+        ),
+        "mlp": PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate(), use_local_output=True),
+    }
+    parallelize_module(model.model.layers[0], mesh, plan)
+    with listening() as outcomes:
+        torch.testing.assert_close(logprobs_together(model, batch), expected, rtol=0, atol=2e-5)
+    assert "split over ranks" in outcomes[0].why
 
 
 @on_ranks(2)

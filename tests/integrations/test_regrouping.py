@@ -1,6 +1,7 @@
 """The drop-in shares prompts in each of its passes, and brings a group together where the update allows."""
 
 import pytest
+import torch
 
 import grpo_ops
 from grpo_ops.integrations.trl import GRPOTrainer
@@ -8,14 +9,6 @@ from grpo_ops.model.sharing.outcome import listening
 from tests.integrations.runs import assert_trains_like_trl, make_trainer
 
 pytestmark = pytest.mark.slow
-
-
-class Counting(GRPOTrainer):
-    def training_step(self, *arguments):
-        loss = super().training_step(*arguments)
-        batch = self._buffered_inputs[(self._step - 1) % self.args.steps_per_generation]
-        self.prompts = [*getattr(self, "prompts", ()), len(batch["prompt_ids"].unique(dim=0))]
-        return loss
 
 
 @pytest.mark.parametrize(
@@ -33,16 +26,46 @@ class Counting(GRPOTrainer):
 def test_a_micro_batch_holds_one_prompt(checkpoint, tmp_path, settings, is_regrouped):
     share = settings.get("share_prefixes")
     settings = {name: value for name, value in settings.items() if name != "share_prefixes"}
-    trainer = make_trainer(Counting, checkpoint(), tmp_path, gradient_accumulation_steps=4, max_steps=1, **settings)
+    trainer = make_trainer(GRPOTrainer, checkpoint(), tmp_path, gradient_accumulation_steps=4, max_steps=1, **settings)
     grpo_ops.compile(trainer.model, share_prefixes=share)
     trainer.train()
-    assert (trainer.prompts == [1] * 4) == is_regrouped
+    assert ([len(batch["prompt_ids"].unique(dim=0)) for batch in trainer._buffered_inputs] == [1] * 4) == is_regrouped
+
+
+def whitening(base):
+    class Trainer(base):
+        def _prepare_inputs(self, batch):
+            inputs = super()._prepare_inputs(batch)
+            return inputs | {"advantages": inputs["advantages"] - inputs["advantages"].mean()}
+
+    return Trainer
+
+
+def replaying(base):
+    class Trainer(base):
+        def _generate_and_score_completions(self, batch):
+            rows = super()._generate_and_score_completions(batch)
+            names = "prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "advantages"
+            return rows | {name: torch.cat([rows[name], rows[name][:2]]) for name in names}
+
+    return Trainer
+
+
+@pytest.mark.parametrize("subclass", [whitening, replaying])
+def test_a_subclass_keeps_its_update(checkpoint, tmp_path, subclass):
+    assert_trains_like_trl(checkpoint(), tmp_path, subclass=subclass)
 
 
 @pytest.mark.parametrize(("generation", "accumulation"), [(4, 2), (2, 4), (6, 4)])
 def test_rows_stay_in_their_optimiser_step(checkpoint, tmp_path, generation, accumulation):
     settings = dict(steps_per_generation=generation, gradient_accumulation_steps=accumulation, num_iterations=2)
     assert_trains_like_trl(checkpoint(), tmp_path, learning_rate=0.3, **settings)
+
+
+def test_a_mixture_of_experts_with_its_balancing_loss_is_packed(checkpoint, tmp_path):
+    with listening() as outcomes:
+        assert_trains_like_trl(checkpoint("mixtral"), tmp_path, router_aux_loss_coef=0.5, max_steps=1)
+    assert [each.form for each in outcomes] == ["packed"] * 2
 
 
 @pytest.mark.parametrize("peft", [None, {}], ids=["reference model", "adapter"])

@@ -161,6 +161,79 @@ def test_doubt_means_the_next_safer_form(name, recwarn):
     assert not [each for each in recwarn if "grpo_ops" in str(each.message)]
 
 
+class Hidden(nn.Module):
+    """Mixes tokens behind a weight that starts at zero, so that only the gradient shows it."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.out, self.gains = kind, nn.Linear(64, 64), nn.Parameter(torch.ones(256, 1))
+        self.gru, self.attention = nn.GRU(64, 64, batch_first=True), nn.MultiheadAttention(64, 4, batch_first=True)
+        nn.init.zeros_(self.out.weight)
+
+    def forward(self, x):
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1) if self.kind == "attention" else None
+        mixed = {
+            "a shift": lambda: nn.functional.pad(x, (0, 0, 1, -1)),
+            "a recurrence": lambda: self.gru(x)[0],
+            "attention": lambda: self.attention(x, x, x, attn_mask=future, need_weights=False)[0],
+            "products": lambda: (x @ x.mT).tril() @ x,
+            "gains by column": lambda: x * self.gains[: x.shape[1]],
+        }
+        return self.out(mixed[self.kind]())
+
+
+@pytest.mark.parametrize("kind", ["a shift", "a recurrence", "attention", "products", "gains by column"])
+def test_mixing_that_today_s_weights_hide(kind):
+    model = with_mlp(lambda _: Hidden(kind))
+    assert form_taken(model).form == "token-wise"
+    nn.init.normal_(model.model.layers[0].mlp.out.weight, std=0.01)
+    assert form_taken(model).form == "token-wise"
+
+
+@pytest.mark.parametrize(("where", "form"), [("dict", "token-wise"), ("tuple", "token-wise"), ("closure", "plain")])
+def test_activations_that_are_kept_have_the_ordinary_shape(where, form):
+    elsewhere = {}
+
+    def keeping(module, hidden):
+        if where == "tuple":
+            module.kept = (hidden, 1)
+        else:
+            (module.kept if where == "dict" else elsewhere)[0] = hidden
+        return hidden
+
+    model = then(keeping)
+    (block := model.model.layers[0].mlp).kept = {}
+    assert form_taken(model).form == form
+    assert (block.kept or elsewhere)[0].shape == (8, 19, 64)
+
+
+def test_a_switch_that_is_turned_on_later():
+    model = then(lambda module, x: x + torch.randn_like(x) if module.is_noisy else x + module.steering)
+    block = model.model.layers[0].mlp
+    block.is_noisy, block.steering = False, 0
+    assert form_taken(model).form == "packed"
+    block.steering = torch.randn(8, 1, 64)
+    assert form_taken(model).form == "plain"
+    block.is_noisy, block.steering = True, 0
+    assert form_taken(model).form == "plain"
+
+
+def test_the_probe_restores_flags_dicts_and_long_buffers():
+    def noting(module, hidden):
+        module.stats["calls"] = module.stats.get("calls", 0) + 1
+        module.long[0] += 1
+        if not module.is_ready:
+            module.is_ready, module.first = True, tuple(hidden.shape)
+        return hidden
+
+    model = then(noting)
+    block = model.model.layers[0].mlp
+    block.stats, block.is_ready, block.first = {}, False, None
+    block.register_buffer("long", torch.zeros(2**21))
+    step(model, grouped_rows().batch())
+    assert (block.stats, block.long[0], block.first) == ({"calls": 1}, 1, (8, 19, 64))
+
+
 def test_a_window_longer_than_the_probe_s_rows():
     model, _ = build("mistral", sliding_window=20, initializer_range=0.1)
     assert form_taken(model, grouped_rows(scale=4)).form == "packed"

@@ -14,6 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
     checkpoint_wrapper,
 )
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import grpo_ops
@@ -93,6 +94,17 @@ def test_checkpoints(model_type, reentrant, whose):
         apply_activation_checkpointing(model, wrap, lambda module: module in blocks)
     else:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert form_taken(model.train()).form == FORMS[model_type]
+
+
+@each_form
+def test_a_selective_checkpoint(model_type):
+    model, _ = build(model_type)
+    saved = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.add.Tensor, torch.ops.aten.mm.default]
+    )
+    wrap = functools.partial(checkpoint_wrapper, context_fn=saved)
+    apply_activation_checkpointing(model, wrap, set(model.model.layers).__contains__)
     assert form_taken(model.train()).form == FORMS[model_type]
 
 

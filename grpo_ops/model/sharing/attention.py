@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops._modes import gemm_dtype
-from grpo_ops._torch_internals import without_dynamo
+from grpo_ops._torch_internals import without_dispatch_modes, without_dynamo
 from grpo_ops.model.sharing.boxes import Box, Boxes
 from grpo_ops.model.sharing.running import CannotShare, SharedPass, thread
 from grpo_ops.model.sharing.tree import Tree, take
@@ -43,10 +43,11 @@ class PackedMask:
         key = box.start, box.end, query.device, gemm_dtype(query, query)
         if key not in self._masks:
             sizes = {"q_offset": box.start, "q_length": box.end - box.start, "kv_length": box.end}
-            mask = self._build(**self._settings | sizes | {"attention_mask": None})
-            if mask is not None and mask.dtype == torch.bool:  # or SDPA would keep such a copy for each layer
-                mask = torch.zeros_like(mask, dtype=key[-1]).masked_fill_(~mask, -torch.inf)
-            self._masks[key] = mask if mask is None else mask.to(query.device)
+            with without_dispatch_modes():  # a selective checkpoint would expect these calls in its second run too
+                mask = self._build(**self._settings | sizes | {"attention_mask": None})
+                if mask is not None and mask.dtype == torch.bool:  # or SDPA would keep such a copy for each layer
+                    mask = torch.zeros_like(mask, dtype=key[-1]).masked_fill_(~mask, -torch.inf)
+                self._masks[key] = mask if mask is None else mask.to(query.device)
         return self._masks[key]
 
 

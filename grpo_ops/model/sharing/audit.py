@@ -38,21 +38,22 @@ class Audit:
             row = slice(tree.rows[at], tree.rows[at] + 1)
             inputs = {name: each[..., row, :] for name, each in call.per_token.items() if each.shape[-2] > 1}
             inputs = call.inputs | inputs | {name_of_ids(body.model): call.ids[row]}
-            if call.is_on("output_router_logits"):
-                inputs["output_router_logits"] = False
+            inputs |= {name: False for name in ("output_router_logits", "output_hidden_states") if call.is_on(name)}
             with traceless(body, call.ids.device):
-                self._expected[at] = readout(forward(**inputs), 1)[0]
+                self._expected[at] = forward(**inputs)
 
     def check(self, output: Any) -> None:
         verdict, tree, ours = self._verdict, self._tree, readout(output, len(self._tree.rows))
         dropped = tree.width - ours.shape[1]  # by logits_to_keep
-        for at, expected in self._expected.items():
-            row, length = tree.rows[at], tree.segments[at][1]
+        for at, plain in self._expected.items():
+            row, length, expected = tree.rows[at], tree.segments[at][1], readout(plain, 1)[0]
             start = (0 if tree.starts is None else int(tree.starts[row])) - dropped
             live = slice(max(start, 0), max(start + length, 0))
             errors = token_errors(ours[row, live], expected[live])[~expected[live].isnan().any(-1)]
             parts = errors.tensor_split(max(1, min(_PARTS, len(errors) // _SHORTEST_PART)))
-            if len(errors) and (worst := max(float(part.median()) for part in parts)) > verdict.gross:
+            # Rounding may send a token to another expert, or weigh heavily on one in half precision.
+            typical = Tensor.median if verdict.routes or verdict.is_coarse else Tensor.max
+            if len(errors) and (worst := max(float(typical(part)) for part in parts)) > verdict.gross:
                 raise CannotShare(f"a row of {length:,} tokens differed from its plain forward pass by {worst:.0%}")
         verdict.audited_length, verdict.calls_since_audit = max(verdict.audited_length, _longest(tree)), 0
 

@@ -1,6 +1,7 @@
 """What can be told about a model without running it: what it is made of, and what rules sharing out."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ from torch import nn
 
 from grpo_ops import _torch_internals as internals
 from grpo_ops._modes import autocast_dtype
+from grpo_ops.distributed.wrappers import is_distributed, is_sharded
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.detours import undetoured
 from grpo_ops.model.sharing.call import text_config
 
 # Their hooks gather weights, move tensors or collect outputs, whatever shape those have.
 _KNOWN_HOOKS = "torch.", "deepspeed.", "accelerate.", "transformers.", "trl.", "grpo_ops.", "peft.utils.", "peft.peft_"
+_SPLITS_THE_TRUNK = re.compile(r"distributed.tensor|(tensor|expert|pipeline|context|sequence)_parallel\.py")
 _ROW_WISE_VARIANTS = "Dora"  # others of PEFT's may depend on a token's place in the batch
 
 
@@ -36,13 +39,31 @@ class Body:
         return next((parameter.device for parameter in self.model.parameters()), torch.device("cpu"))
 
     def fingerprint(self, device: torch.device) -> int:
-        """Changes when the model must be probed again. It holds nothing that one rank might change alone."""
+        """Changes when the model must be probed again; if it is sharded, never for what one rank may do alone."""
         settings = getattr(text_config(self.model), "__dict__", {})
         kernels = [str(value) for name, value in settings.items() if "implementation" in name]
         dtypes = [getattr(next(self.model.parameters(), None), "dtype", None), autocast_dtype(device)]
-        return hash((device.type, self.model.training, *kernels, *dtypes, *map(_signature, self.modules)))
+        switches = () if is_sharded(self.model) else map(_switches, self.modules)
+        whole = device.type, self.model.training, self._is_split, *kernels, *dtypes
+        return hash((*whole, *map(_signature, self.modules), *switches))
 
-    def why_adapters_differ(self) -> str | None:
+    @functools.cached_property
+    def _hook_tables(self) -> list[tuple[nn.Module | None, dict[int, Any]]] | None:
+        return internals.hook_tables(self.modules)
+
+    @functools.cached_property
+    def _is_split(self) -> bool:
+        """By tensor parallelism or its like, whose code runs in hooks or in place of a `forward`."""
+        if not is_distributed():
+            return False
+        functions = [undetoured(vars(each).get("forward")) for each in (self.model, *self.modules)]
+        functions += [hook for _, table in self._hook_tables or () for hook in list(table.values())]
+        files = {getattr(getattr(_function_of(each), "__code__", None), "co_filename", "") for each in functions}
+        return any(map(_SPLITS_THE_TRUNK.search, files))
+
+    def why_not_probed(self) -> str | None:
+        if self._is_split:
+            return "its trunk is split over ranks, which may need a certain number of tokens"
         for module in self.modules:
             for variant in vars(module).get("lora_variant", {}).values():
                 if not type(variant).__name__.startswith(_ROW_WISE_VARIANTS):
@@ -50,7 +71,7 @@ class Body:
         return None
 
     def why_hooked(self) -> str | None:
-        if (tables := internals.hook_tables(self.modules)) is None:
+        if (tables := self._hook_tables) is None:
             return "its hooks cannot be listed"
         for module, table in tables:
             for hook in (_function_of(each) for each in list(table.values()) if not is_known_hook(each)):
@@ -77,13 +98,26 @@ def _signature(module: Any) -> tuple[Any, ...]:
     return id(module), id(getattr(forward, "__code__", type(forward))), module.training, *rates, *adapters
 
 
+def _switches(module: nn.Module) -> tuple[str, ...]:
+    """Its public flags that are on, and its tensors that are neither parameters nor buffers."""
+    return tuple(
+        [
+            name
+            for name, value in vars(module).items()
+            if (value is True or type(value) is torch.Tensor) and name[0] != "_"
+        ]
+    )
+
+
 def _function_of(function: Any) -> Any:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__func__", function)
 
 
+def origin_of(hook: Any) -> str:
+    return f"{getattr(_function_of(hook), '__module__', '')}."
+
+
 def is_known_hook(hook: Any) -> bool:
-    function = _function_of(hook)
-    origin = f"{getattr(function, '__module__', '')}."
-    return origin.startswith(_KNOWN_HOOKS) and "neftune" not in getattr(function, "__name__", "")
+    return origin_of(hook).startswith(_KNOWN_HOOKS) and "neftune" not in getattr(_function_of(hook), "__name__", "")

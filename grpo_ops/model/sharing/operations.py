@@ -86,6 +86,8 @@ class Watch(TorchFunctionMode):
         if function is torch.nn.functional.embedding and _is_out_of_range(*args[:2]):
             raise CannotShare("it looks up an embedding that it does not have")  # that would end a GPU's process
         result = function(*args, **kwargs)
+        if "empty" in name and type(result) is Tensor:  # or two runs would differ in memory that nothing reads
+            result.zero_()
         if self._listener is not None and name != "get":
             self._listener(Operation(name, args, kwargs, result))
         return result

@@ -4,10 +4,9 @@ Runs of equal shapes must agree to rounding in fp32, in any precision. Runs of o
 comparing them shows only gross faults. Which runs are made never depends on a number, so that ranks stay in step.
 """
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +18,14 @@ from grpo_ops.model.sharing import forms
 from grpo_ops.model.sharing.attention import Packing
 from grpo_ops.model.sharing.body import Body
 from grpo_ops.model.sharing.call import name_of_ids, special_ids, takes, text_config
-from grpo_ops.model.sharing.operations import Operation, Watch
+from grpo_ops.model.sharing.intermediates import Survivors
+from grpo_ops.model.sharing.module_states import ModuleStates
+from grpo_ops.model.sharing.operations import Watch
+from grpo_ops.model.sharing.packed_watch import PackedWatch
 from grpo_ops.model.sharing.running import CannotShare
 from grpo_ops.model.sharing.survey import Survey
 from grpo_ops.model.sharing.tree import Tree
-from grpo_ops.model.sharing.trial import ModuleStates, readout, token_errors, traceless
+from grpo_ops.model.sharing.trial import readout, token_errors, traceless
 
 # Three rows of 11 tokens, of which 23 are distinct: sizes that a model's other dimensions are unlikely to have.
 _ROWS, _WIDTH, _PREFIX, _ALONE, _PADDING = 3, 11, 5, 9, 3
@@ -43,9 +45,13 @@ class Verdict:
     packs_left_padding: bool = False  # even without position_ids
     is_sharded: bool = False
     routes: bool = False
-    gross: float = _GROSS
+    is_coarse: bool = False
     audited_length: int = 0
     calls_since_audit: int = 0
+
+    @property
+    def gross(self) -> float:
+        return _GROSS_IF_COARSE if self.is_coarse else _GROSS
 
     @property
     def why_plain(self) -> str | None:
@@ -56,7 +62,7 @@ def probe(body: Body, forward: Callable[..., Any], device: torch.device, *, left
     verdict = Verdict(is_sharded=is_sharded(body.model))
     with traceless(body, device) as has_drawn, Watch() as watch:
         runs = _Runs(body, forward, device, watch, verdict)
-        why_plain = body.why_adapters_differ() or _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
+        why_plain = body.why_not_probed() or _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
         verdict.why_not_packed = why_plain or _why_it_fails(runs.check_packed, "packed")
         verdict.why_not_token_wise = why_plain or _why_it_fails(runs.check_token_wise, "token-wise")
         if left_padding and runs.packed_has_run:
@@ -96,10 +102,13 @@ class _Runs:
         inputs = {name: value for name, value in inputs.items() if takes(model, name)}
         name = name_of_ids(model)
         output = self._forward(**inputs, input_ids=ids) if name == "input_ids" else self._forward(ids, **inputs)
-        values = readout(output, len(ids)).clone()
+        values = readout(output, len(ids))
         if values.shape[1] != ids.shape[1]:
             raise CannotShare("its head does not get one row for each token")
         return values
+
+    def _blocks(self) -> list[nn.Module]:
+        return [self._body.modules[place] for place in self._verdict.blocks]
 
     def _tree(self, ids: Tensor) -> Tree:
         return Tree.given([0, _PREFIX, _PREFIX][: len(ids)], [ids.shape[1]] * len(ids), ids)
@@ -122,14 +131,18 @@ class _Runs:
         if has_drawn():
             raise CannotShare("it draws random numbers, as dropout does, and a prefix's rows would share one draw")
         states = ModuleStates(modules)
-        plain = self._plain = self._run(ids)
+        with self._watch.telling(survivors := Survivors(ids.shape)):
+            plain = self._run(ids)
+        plain = self._plain = plain.clone()  # or this would be one
+        if survivors.are_any(besides=ModuleStates(modules).tensors()):
+            raise CannotShare("its activations are kept somewhere, by code that expects the ordinary batch")
         self._stateful = states.changed()
         self._alone = self._run(ids[:1, :_ALONE])
 
         places = {module: place for place, module in enumerate(modules)}
         verdict.trunk = None if survey.trunk is None else places[survey.trunk]
         verdict.blocks = tuple(places[block] for block in survey.blocks({*self._stateful, *self._body.outside}))
-        verdict.routes, verdict.gross = survey.routes, _GROSS_IF_COARSE if survey.is_coarse else _GROSS
+        verdict.routes, verdict.is_coarse = survey.routes, survey.is_coarse
         noise = token_errors(first[2], first[0])
         self._rounding = max(_ROUNDING, 4 * float(noise.max()))
         # Other neighbours give an expert another number of tokens, and a quantiser other scales.
@@ -148,53 +161,34 @@ class _Runs:
             raise CannotShare("it has no trunk that takes input_ids")
         if self._stateful:
             raise CannotShare(f"its {type(self._stateful[0]).__name__} keeps what it is given")
-        ids, signs = self._ids, list[str]()
-        ours = self._run_packed(ids, self._tree(ids), signs=signs)
-        exchanged = self._run_packed(ids[_EXCHANGED], self._tree(ids))[_EXCHANGED]
+        ids, tree = self._ids, self._tree(self._ids)
+        inner, other = (PackedWatch(self._watch, self._blocks(), tree.count) for _ in range(2))
+        ours = self._run_packed(ids, tree, watch=inner)
+        exchanged = self._run_packed(ids[_EXCHANGED], tree, watch=other)[_EXCHANGED]
         alone = self._run_packed(ids[:1, :_ALONE], self._tree(ids[:1, :_ALONE]))
         self.packed_has_run = True
         if self._differ(exchanged, ours):
             raise CannotShare("its tokens meet outside attention, or it does not follow position_ids")
         if self._differ(alone, self._alone):
             raise CannotShare("its own positions are not those that count from 0")
-        if signs:
-            raise CannotShare(signs[0])
+        if inner.signs:
+            raise CannotShare(inner.signs[0])
+        first, *tails = torch.arange(tree.count, device=ids.device).split([_WIDTH, *[_WIDTH - _PREFIX] * 2])
+        if other.values.differ_from(inner.values, torch.cat([first, *tails[::-1]]), max(1e-3, self._rounding)):
+            raise CannotShare("its tokens meet outside attention, though its weights now hide that")
         if self._differ_grossly(ours[1:, _PREFIX:], self._plain[1:, _PREFIX:]):
             raise CannotShare("its attention gives other results when it is cut at a prefix")
         if self._differ_grossly(alone, self._plain[:1, :_ALONE]):
             raise CannotShare("a row's results depend on its padding")
 
     def _run_packed(
-        self, ids: Tensor, tree: Tree, mask: Tensor | None = None, signs: list[str] | None = None
+        self, ids: Tensor, tree: Tree, mask: Tensor | None = None, watch: PackedWatch | None = None
     ) -> Tensor:
-        """Adds to `signs` what the model does that could matter only in longer rows."""
         assert self._verdict.trunk is not None
-        packing, trunk, found = Packing(tree, exact=True), self._body.modules[self._verdict.trunk], signs
-        if found is None:
-            with forms.packed(trunk, tree, packing):
-                return self._run(ids, mask)
-
-        def in_trunk(operation: Operation) -> None:
-            if operation.combines(tree.count) or (operation.name == "arange" and len(operation.result) == tree.count):
-                found.append(f"it calls {operation.name} along the row, outside attention")
-
-        def in_attention(operation: Operation) -> None:
-            if operation.name in ("arange", "tril", "triu"):
-                found.append(f"its attention function calls {operation.name}, as for a mask of its own")
-
-        @contextlib.contextmanager
-        def around_trunk() -> Iterator[None]:
-            blocks: Any = {self._body.modules[place]: unwatched for place in self._verdict.blocks}
-            with self._watch.telling(in_trunk), forms.handled(blocks):
-                yield
-
-        def unwatched(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            with self._watch.telling(None):
-                return forward(*args, **kwargs)
-
-        packing.around_attention = functools.partial(self._watch.telling, in_attention)
-        packing.around_trunk = around_trunk
-        with forms.packed(trunk, tree, packing):
+        packing = Packing(tree, exact=True)
+        if watch is not None:
+            packing.around_trunk, packing.around_attention = watch.around_trunk, watch.around_attention
+        with forms.packed(self._body.modules[self._verdict.trunk], tree, packing):
             return self._run(ids, mask)
 
     def check_left_padding(self) -> None:
@@ -210,7 +204,7 @@ class _Runs:
         if not verdict.blocks:
             raise CannotShare("none of its linear layers takes [batch, tokens, features]")
         trunk = None if verdict.trunk is None else modules[verdict.trunk]
-        with forms.token_wise(trunk, [modules[place] for place in verdict.blocks], self._tree(self._ids)):
+        with forms.token_wise(trunk, self._blocks(), self._tree(self._ids)):
             ours, exchanged = self._run(self._ids), self._run(self._ids[_EXCHANGED])[_EXCHANGED]
         if self._differ(exchanged, ours) or self._differ_grossly(ours, self._plain):
             raise CannotShare("its linear layers give other results on the distinct tokens alone")

@@ -46,10 +46,11 @@ class Sharer:
     is_required: bool = False  # by share_prefixes=True
     compiled_blocks: Sequence[nn.Module] = ()  # by trunk_backend, which allows breaks in their graphs
     planned: Planned | None = None
+    was_called: bool = False
 
     @untraced
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_compiling = dynamo_is_active()
+        is_compiling, self.was_called = dynamo_is_active(), True
         while True:
             attempt = _attempt(self, forward, args, kwargs, is_compiling)
             try:

@@ -13,6 +13,7 @@ from grpo_ops.model.replay import has_packed_weights
 from grpo_ops.model.sharing.body import Body
 from grpo_ops.model.sharing.call import by_name
 from grpo_ops.model.sharing.forms import handled, pass_on
+from grpo_ops.model.sharing.intermediates import Intermediates
 from grpo_ops.model.sharing.operations import Operation, Watch
 from grpo_ops.model.sharing.token_wise import is_one_input
 from grpo_ops.model.sharing.trial import token_errors
@@ -94,7 +95,7 @@ class Survey:
         if given is None or not self._has_a_row_per_token(output) or not torch.equal(given, args[0]):
             seen.is_token_wise = False
         elif seen.is_token_wise and seen.multiplies and type(module) is not nn.Linear:
-            self._try_out(module, lambda tokens: _first(forward(tokens, *args[1:], **kwargs)), given, _first(output))
+            self._try_out(module, lambda tokens: _first(forward(tokens, *args[1:], **kwargs)), given)
         return output
 
     def _is_trunk(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -114,18 +115,37 @@ class Survey:
             for each in parts
         )
 
-    def _try_out(self, module: nn.Module, block: Callable[[Tensor], Tensor], given: Tensor, output: Tensor) -> None:
+    def _has_an_axis_of_columns(self, shape: torch.Size) -> bool:
+        """As attention's scores have, or a table with an entry for each position."""
+        return self._ids.shape[1] in shape[2 if shape[:2] == self._ids.shape else 0 :]
+
+    def _try_out(self, module: nn.Module, block: Callable[[Tensor], Tensor], given: Tensor) -> None:
         """With its tokens in other places; and then, if it routes them, with nearly all going the same way."""
         seen, tokens, count = self._seen[module], given.flatten(0, 1), self._ids.numel()
         tolerance = max(_ROUNDING, 2 * torch.finfo(torch.bfloat16).eps * self.is_coarse)
         places = torch.arange(count, device=tokens.device)
         order = (places * 7 + 5) % count
+        shapes: list[torch.Size] = []
+
+        def by_token(values: Tensor) -> Tensor | None:
+            shapes.append(values.shape)
+            if values.shape[:2] == self._ids.shape:
+                return values.flatten(0, 1)
+            return values if values.shape[:1] == (count,) and not seen.routes else None  # experts' tokens are sorted
+
         # The same calls are made whatever their results, so that the ranks of a sharded model stay in step.
         with handled(dict.fromkeys(module.modules(), pass_on)), self._watch.telling(None):
-            moved = block(tokens[order].view(given.shape)).reshape(count, -1)
-            errors = token_errors(moved, output.reshape(count, -1)[order])
+            outputs, inner = [], [Intermediates(by_token), Intermediates(by_token)]
+            for index, listener in zip((places, order), inner, strict=True):
+                moved = tokens[index].view(given.shape)
+                with self._watch.telling(listener):
+                    output = block(moved)
+                outputs.append(output.reshape(count, -1))
+            errors = token_errors(outputs[1], outputs[0][order])
             # Most tokens get the very same bits, unless experts' results are summed in no fixed order.
-            seen.is_token_wise = bool(errors.max() <= tolerance and (seen.routes or errors.median() <= _ROUNDING))
+            is_alike = bool(errors.max() <= tolerance and (seen.routes or errors.median() <= _ROUNDING))
+            has_columns = not seen.routes and any(map(self._has_an_axis_of_columns, shapes))
+            seen.is_token_wise = is_alike and not has_columns and not inner[1].differ_from(inner[0], order, tolerance)
             if not seen.routes or type(module) in self._crowded:
                 return
             self._crowded.add(type(module))

@@ -1,13 +1,12 @@
 """Runs a model for a look at its numbers, and leaves no trace of that."""
 
 import contextlib
-import copy
 import functools
 import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +18,8 @@ from grpo_ops.deferred.reporting import Collecting, Silent, collector
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.distributed.wrappers import unplaced
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
-from grpo_ops.model.replay import has_packed_weights
-from grpo_ops.model.sharing.body import Body, is_known_hook
+from grpo_ops.model.sharing.body import Body, is_known_hook, origin_of
+from grpo_ops.model.sharing.module_states import ModuleStates
 from grpo_ops.model.sharing.running import CannotShare
 from grpo_ops.model.tied import head_or_tied
 
@@ -56,7 +55,7 @@ def _observers(modules: Sequence[nn.Module]) -> list[tuple[dict[int, Any], int]]
         (table, key)
         for module, table in tables
         for key, hook in list(table.items())
-        if module is None or not is_known_hook(hook)
+        if module is None or not is_known_hook(hook) or origin_of(hook).startswith("grpo_ops.integrations.")
     ]
 
 
@@ -88,64 +87,3 @@ def token_errors(ours: Tensor, theirs: Tensor) -> Tensor:
     is_banned = (ours <= -1e4) & (theirs <= -1e4)  # such logits would hide any difference
     ours, theirs = (each.float().masked_fill(is_banned, 0) for each in (ours, theirs))
     return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-20)).nan_to_num(torch.inf)
-
-
-class _Attribute(NamedTuple):
-    module: nn.Module
-    table: dict[str, Any]
-    name: str
-    value: Any
-    version: int
-    contents: Any  # None for a large tensor
-
-    @property
-    def was_written(self) -> bool:
-        if isinstance(self.value, list):
-            return list(map(id, self.value)) != list(map(id, self.contents))
-        return isinstance(self.value, Tensor) and internals.version(self.value) != self.version
-
-    @property
-    def holds_other_numbers(self) -> bool:
-        current = self.table.get(self.name)
-        if current is self.value and not self.was_written:
-            return False
-        if isinstance(current, Tensor) and isinstance(self.contents, Tensor):
-            return not current.is_meta and not torch.equal(current, self.contents.to(current.device))
-        return isinstance(current, list) or (isinstance(current, Tensor) and not current.is_meta)
-
-
-class ModuleStates:
-    """The numbers, tensors and lists that modules hold. Parameters are left to the wrappers that gather them."""
-
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._attributes = [
-            _Attribute(module, table, name, value, *_contents(value))
-            for module in modules
-            if not has_packed_weights(module)  # its first call may repack them, for good
-            for table in (vars(module), internals.buffer_table(module))
-            for name, value in table.items()
-            if value is None or type(value) in (int, float, list) or _is_state(value)
-        ]
-
-    def changed(self) -> list[nn.Module]:
-        return [each.module for each in self._attributes if each.holds_other_numbers]
-
-    def restore(self) -> None:
-        for each in self._attributes:
-            current = each.table.get(each.name)
-            if current is not each.value and (type(current) in (int, float, list, tuple) or _is_state(current)):
-                each.table[each.name] = each.value
-            if each.was_written and isinstance(each.value, list):
-                each.value[:] = each.contents
-            elif each.was_written and each.contents is not None:
-                each.value.detach().copy_(each.contents)
-
-
-def _is_state(value: Any) -> bool:
-    return type(value) is Tensor and not internals.is_flat_parameter(internals.base_of(value))
-
-
-def _contents(value: Any) -> tuple[int, Any]:
-    if not isinstance(value, Tensor):
-        return 0, copy.copy(value)
-    return internals.version(value), value.detach().clone() if value.numel() <= 2**16 and not value.is_meta else None

@@ -39,7 +39,7 @@ def _verdict_between_calls(body: Body, *, left_padding: bool) -> Verdict | None:
 
 def require_sharing(model: nn.Module) -> None:
     body = Body(model)
-    why = body.why_adapters_differ() or body.why_hooked()
+    why = body.why_not_probed() or body.why_hooked()
     if why := why or getattr(_verdict_between_calls(body, left_padding=True), "why_plain", None):
         raise refusal(model, why)
 

@@ -1,0 +1,62 @@
+"""Follows each token's intermediate values. A weight that starts at zero hides from the output how tokens are mixed."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from grpo_ops._nested import nested_leaves
+from grpo_ops._torch_internals import base_of
+from grpo_ops.model.sharing.operations import Operation
+
+
+def float_results(operation: Operation) -> Iterator[Tensor]:
+    return (each for each in nested_leaves(operation.result) if type(each) is Tensor and each.is_floating_point())
+
+
+class Intermediates:
+    """Listens to a run. `by_token` gives a tensor as `[tokens, ...]`, or None if it has no such axis."""
+
+    def __init__(self, by_token: Callable[[Tensor], Tensor | None]) -> None:
+        self._by_token, self._digests = by_token, list[tuple[Tensor, Tensor]]()
+
+    def __call__(self, operation: Operation) -> None:
+        for result in float_results(operation):
+            if (values := self._by_token(result)) is not None and values.numel():
+                values = values.reshape(len(values), -1).float().nan_to_num(0, 0, 0).clamp(-1e9, 1e9)
+                weights = torch.arange(1, values.shape[1] + 1, device=values.device).square().cos()
+                self._digests.append(((values * weights).sum(1), values.norm(dim=1).mean()))
+
+    def differ_from(self, other: "Intermediates", order: Tensor, tolerance: float) -> bool:
+        """Whether any token's are not those that it had in `other`, where it was at `order`."""
+        if len(self._digests) != len(other._digests):
+            return True
+        errors = [
+            ((ours - theirs[order.to(theirs.device)]).abs().max() - tolerance * size).to(order.device)
+            for (ours, size), (theirs, _) in zip(self._digests, other._digests, strict=True)
+        ]
+        return bool(errors) and bool(torch.stack(errors).max() > 0)
+
+
+class Survivors:
+    """Listens to a run, to find the activations that something holds after it."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self._shape, self._made = shape, list[weakref.ref[Tensor]]()
+
+    def __call__(self, operation: Operation) -> None:
+        for result in float_results(operation):
+            if result.shape[:2] == self._shape or result.shape[:1] == (self._shape.numel(),):
+                self._made.append(weakref.ref(result))
+
+    def are_any(self, besides: list[Tensor]) -> bool:
+        known = {id(each) for tensor in besides for each in (tensor, base_of(tensor))}
+
+        def found() -> bool:
+            return any((tensor := each()) is not None and id(tensor) not in known for each in self._made)
+
+        if found():
+            gc.collect()
+        return found()

@@ -1,0 +1,98 @@
+"""The numbers and tensors that modules hold. Parameters are left to the wrappers that gather them."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops import _torch_internals as internals
+from grpo_ops._nested import nested_leaves
+from grpo_ops.model.replay import has_packed_weights
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_LARGEST_COPY = 2**20  # entries of a matrix; a larger one is a table or a mask
+
+
+class _Attribute(NamedTuple):
+    module: nn.Module
+    table: dict[Any, Any]
+    name: Any
+    value: Any
+    version: int
+    contents: Any  # None for a large tensor
+
+    @property
+    def was_written(self) -> bool:
+        if isinstance(self.value, (list, dict)):  # a dict's values are attributes of their own
+            return list(map(id, self.value)) != list(map(id, self.contents))
+        return isinstance(self.value, Tensor) and internals.version(self.value) != self.version
+
+    @property
+    def holds_other_numbers(self) -> bool:
+        current = self.table.get(self.name)
+        if current is self.value and not self.was_written:
+            return False
+        if isinstance(current, Tensor) and isinstance(self.contents, Tensor):
+            return not current.is_meta and not torch.equal(current, self.contents.to(current.device))
+        return isinstance(current, (list, dict)) or any(not each.is_meta for each in _tensors_in(current))
+
+
+class ModuleStates:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._attributes = [
+            attribute
+            for module in modules
+            if not has_packed_weights(module)  # its first call may repack them, for good
+            for table in (vars(module), internals.buffer_table(module))
+            for attribute in _attributes_in(module, table)
+        ]
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for each in self._attributes for tensor in _tensors_in(each.value)]
+
+    def changed(self) -> list[nn.Module]:
+        return [each.module for each in self._attributes if each.holds_other_numbers]
+
+    def restore(self) -> None:
+        for each in self._attributes:
+            if (current := each.table.get(each.name)) is not each.value and current is not None and _is_state(current):
+                each.table[each.name] = each.value
+            if not each.was_written or not _is_state(each.value):
+                continue
+            if isinstance(each.value, list):
+                each.value[:] = each.contents
+            elif isinstance(each.value, dict):
+                for key in each.value.keys() - each.contents.keys():
+                    del each.value[key]
+            elif each.contents is not None:
+                each.value.detach().copy_(each.contents)
+
+
+def _attributes_in(module: nn.Module, table: dict[Any, Any]) -> Iterator[_Attribute]:
+    for name, value in list(table.items()):
+        if name in _OF_EVERY_MODULE or not _is_state(value):
+            continue
+        if isinstance(value, Tensor):
+            is_copied = (value.ndim < 2 or value.numel() <= _LARGEST_COPY) and not value.is_meta
+            yield _Attribute(
+                module, table, name, value, internals.version(value), value.detach().clone() if is_copied else None
+            )
+        else:
+            yield _Attribute(module, table, name, value, 0, copy.copy(value))
+            yield from _attributes_in(module, value) if isinstance(value, dict) else ()
+
+
+def _is_state(value: Any, depth: int = 3) -> bool:
+    """Objects of other kinds may be a wrapper's, which has its own order to keep."""
+    if isinstance(value, (dict, list, tuple)):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_is_state(each, depth - 1) for each in items)
+    if type(value) is Tensor:
+        return not internals.is_flat_parameter(internals.base_of(value))
+    return value is None or type(value) in (bool, int, float, str, torch.Size)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [each for each in nested_leaves(value) if type(each) is Tensor]
