@@ -190,8 +190,8 @@ def test_mixing_that_today_s_weights_hide(kind):
     assert form_taken(model).form == "token-wise"
 
 
-@pytest.mark.parametrize(("where", "form"), [("dict", "token-wise"), ("tuple", "token-wise"), ("closure", "plain")])
-def test_activations_that_are_kept_have_the_ordinary_shape(where, form):
+@pytest.mark.parametrize("where", ["dict", "tuple", "closure"])
+def test_activations_that_are_kept_have_the_ordinary_shape(where):
     elsewhere = {}
 
     def keeping(module, hidden):
@@ -203,7 +203,7 @@ def test_activations_that_are_kept_have_the_ordinary_shape(where, form):
 
     model = then(keeping)
     (block := model.model.layers[0].mlp).kept = {}
-    assert form_taken(model).form == form
+    assert form_taken(model).form == "plain"
     assert (block.kept or elsewhere)[0].shape == (8, 19, 64)
 
 

@@ -83,6 +83,12 @@ def test_padding_on_the_left_that_a_model_reads(model_type, with_positions):
     assert form_taken(build(model_type)[0], counted(padded())) == with_positions
 
 
+def test_the_audit_ignores_what_padding_attends_to():
+    inputs = with_a_gap(padded())
+    inputs["attention_mask"][:, :2] = 0
+    assert form_taken(build("lfm2", attn_implementation="eager")[0], inputs) == "token-wise"
+
+
 def test_images():
     model, inputs = build("vlm:llava")
     assert form_taken(model, padded(rows_with_images(inputs))) == "token-wise"

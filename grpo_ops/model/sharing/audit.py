@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from grpo_ops.distributed.wrappers import is_distributed
@@ -32,6 +33,8 @@ class Audit:
 
     def __init__(self, body: Body, forward: Callable[..., Any], verdict: Verdict, call: ModelCall, tree: Tree) -> None:
         self._verdict, self._tree, self._expected = verdict, tree, {}
+        columns = torch.arange(tree.width, device=tree.lengths.device)
+        self._mask = call.per_token.get("attention_mask", columns < tree.lengths[tree.order.argsort(), None])
         owners = [at for at, (start, end) in enumerate(tree.segments) if start < end]
         longest = max(owners, key=lambda at: tree.segments[at][::-1])
         for at in dict.fromkeys([longest, owners[-1]]):  # the last has moved furthest from its place
@@ -44,12 +47,10 @@ class Audit:
 
     def check(self, output: Any) -> None:
         verdict, tree, ours = self._verdict, self._tree, readout(output, len(self._tree.rows))
-        dropped = tree.width - ours.shape[1]  # by logits_to_keep
         for at, plain in self._expected.items():
             row, length, expected = tree.rows[at], tree.segments[at][1], readout(plain, 1)[0]
-            start = (0 if tree.starts is None else int(tree.starts[row])) - dropped
-            live = slice(max(start, 0), max(start + length, 0))
-            errors = token_errors(ours[row, live], expected[live])[~expected[live].isnan().any(-1)]
+            is_live = self._mask[row, -len(expected) :].to(expected.device) != 0  # logits_to_keep drops the first
+            errors = token_errors(ours[row], expected)[is_live & ~expected.isnan().any(-1)]
             parts = errors.tensor_split(max(1, min(_PARTS, len(errors) // _SHORTEST_PART)))
             # Rounding may send a token to another expert, or weigh heavily on one in half precision.
             typical = Tensor.median if verdict.routes or verdict.is_coarse else Tensor.max

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from grpo_ops._nested import nested_leaves
-from grpo_ops._torch_internals import base_of
 from grpo_ops.model.sharing.operations import Operation
 
 
@@ -51,12 +50,7 @@ class Survivors:
             if result.shape[:2] == self._shape or result.shape[:1] == (self._shape.numel(),):
                 self._made.append(weakref.ref(result))
 
-    def are_any(self, besides: list[Tensor]) -> bool:
-        known = {id(each) for tensor in besides for each in (tensor, base_of(tensor))}
-
-        def found() -> bool:
-            return any((tensor := each()) is not None and id(tensor) not in known for each in self._made)
-
-        if found():
+    def are_any(self) -> bool:
+        if any(each() is not None for each in self._made):
             gc.collect()
-        return found()
+        return any(each() is not None for each in self._made)

@@ -49,9 +49,6 @@ class ModuleStates:
             for attribute in _attributes_in(module, table)
         ]
 
-    def tensors(self) -> list[Tensor]:
-        return [tensor for each in self._attributes for tensor in _tensors_in(each.value)]
-
     def changed(self) -> list[nn.Module]:
         return [each.module for each in self._attributes if each.holds_other_numbers]
 

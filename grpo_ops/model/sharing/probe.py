@@ -134,8 +134,8 @@ class _Runs:
         with self._watch.telling(survivors := Survivors(ids.shape)):
             plain = self._run(ids)
         plain = self._plain = plain.clone()  # or this would be one
-        if survivors.are_any(besides=ModuleStates(modules).tensors()):
-            raise CannotShare("its activations are kept somewhere, by code that expects the ordinary batch")
+        if survivors.are_any():
+            raise CannotShare("its activations are kept, by code that may expect the ordinary batch")
         self._stateful = states.changed()
         self._alone = self._run(ids[:1, :_ALONE])
 
