@@ -9,6 +9,7 @@ from PIL import Image
 
 import grpo_ops
 from grpo_ops.cli import demo
+from grpo_ops.cli.demo_task import Task
 from tests.oracles import relative_error
 from tests.routes import DEVICE, every_triton_route
 from tests.support import score
@@ -48,7 +49,8 @@ def test_smollm2():
 def test_a_step_of_the_demo_on_a_triton_route_gives_the_pytorch_route_s_gradient(route):
     load(transformers.AutoConfig, TEXT)
     model, tokenizer = demo.load(TEXT, DEVICE, torch.float32)
-    rollout = demo.roll_out(model, tokenizer, [["cat", "dog", "sun"]] * demo.GROUP_SIZE)
+    task = Task("Ben is a baker and lives in Oslo.", "baker", "Oslo")
+    rollout = demo.roll_out(model, tokenizer, [task], demo.GROUP_SIZE)
     rollout.rewards.copy_(torch.arange(demo.GROUP_SIZE) % 3)  # an untrained model may earn nothing at all
     gradients = {}
     for name in ("torch", route):
