@@ -60,9 +60,7 @@ def completion_forward(
         The model's output. Its `logits` are deferred and `[B, T, V]`: `logits[b, t]` predicts `completion_ids[b, t]`.
     """
     _check_ids(prompt_ids, completion_ids)
-    for name, instead in _REFUSED_INPUTS.items():
-        if model_inputs.pop(name, None) is not None:
-            raise TypeError(f"{name} is given; expected {instead}")
+    _check_inputs(model_inputs)
     model_inputs.pop("logits_to_keep", None)  # deferred rows cost nothing, and the layout moves those that are wanted
     input_ids = torch.cat([prompt_ids, completion_ids], dim=1)
     layout = Layout.of(
@@ -114,6 +112,16 @@ def _check_ids(prompt_ids: Tensor, completion_ids: Tensor) -> None:
         raise ValueError(f"completion_ids has shape {tuple(completion_ids.shape)}; expected [{len(prompt_ids)}, T]")
     if completion_ids.device != prompt_ids.device:
         raise ValueError(f"completion_ids is on {completion_ids.device}; expected {prompt_ids.device}, as prompt_ids")
+
+
+def _check_inputs(model_inputs: dict[str, Any]) -> None:
+    for name, instead in _REFUSED_INPUTS.items():
+        if model_inputs.pop(name, None) is not None:
+            raise TypeError(f"{name} is given; expected {instead}")
+    for name in ("cache", "cache_params"):  # transformers' other names for it, which a model may use for anything
+        layers = getattr(model_inputs.get(name), "layers", ())
+        if any(layer.get_seq_length() for layer in layers if hasattr(layer, "get_seq_length")):
+            raise TypeError(f"{name} holds earlier tokens; expected {_REFUSED_INPUTS['past_key_values']}")
 
 
 def _mask_for(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:

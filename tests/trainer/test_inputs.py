@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from transformers import DynamicCache
 
 import grpo_ops
 from tests.trainer.alone import text_rows
@@ -126,6 +127,23 @@ def test_a_model_that_was_not_compiled_is_left_as_it_was():
     assert type(model.logits(batch["prompt_ids"])) is torch.Tensor
 
 
+def filled_cache():
+    cache = DynamicCache()
+    cache.update(torch.ones(3, 1, 5, 4), torch.ones(3, 1, 5, 4), 0)
+    return cache
+
+
+@pytest.mark.parametrize("cache", [True, DynamicCache()], ids=["a flag", "empty"])
+def test_a_cache_without_tokens_is_passed_on(cache):
+    class Notes(Recurrent):
+        def forward(self, input_ids, cache=None):
+            self.given = cache
+            return self.logits(input_ids)
+
+    grpo_ops.completion_forward(model := Notes(), **text_rows().batch(), cache=cache)
+    assert model.given is cache
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -138,6 +156,8 @@ def test_a_model_that_was_not_compiled_is_left_as_it_was():
         ({"completion_attention_mask": torch.full((3, 7), 0.5)}, ValueError, "completion_attention_mask holds 0.5"),
         ({"attention_mask": torch.ones(3, 16)}, TypeError, "expected prompt_attention_mask"),
         ({"past_key_values": ()}, TypeError, "past_key_values is given"),
+        ({"cache": filled_cache()}, TypeError, "cache holds earlier tokens"),
+        ({"cache_params": filled_cache()}, TypeError, "cache_params holds earlier tokens"),
         ({"token_type_ids": torch.ones(3, 7)}, ValueError, "token_type_ids has shape"),
         ({"model": nn.Linear(2, 2)}, ValueError, "no head"),
     ],
