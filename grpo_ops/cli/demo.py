@@ -45,13 +45,12 @@ def roll_out(model: Any, tokenizer: Any, tasks: list[Task], samples: int) -> Rol
     with grpo_ops.generation_mode(model):
         # Each prompt is read once here too, up to its last token, and its samples get copies of the cache.
         start = {"input_ids": prompt_ids[:, :-1], "attention_mask": prompt_mask[:, :-1]}
-        cache = model.generate(**start, **ends | {"max_new_tokens": 1}, return_dict_in_generate=True).past_key_values
-        if cache is not None:
+        read = model.generate(**start, **ends | {"max_new_tokens": 1}, return_dict_in_generate=True)
+        caches = {name: read[name] for name in read if name in ("cache", "past_key_values")}  # by transformers' version
+        for cache in caches.values():
             cache.reorder_cache(rows)
         prompt_ids, prompt_mask = prompt_ids[rows], prompt_mask[rows]
-        sequences = model.generate(
-            input_ids=prompt_ids, attention_mask=prompt_mask, past_key_values=cache, **sampling, **ends
-        )
+        sequences = model.generate(input_ids=prompt_ids, attention_mask=prompt_mask, **caches, **sampling, **ends)
     completion_ids = sequences[:, prompt_ids.shape[1] :].clone()
     is_end = completion_ids == tokenizer.eos_token_id
     mask = is_end.cumsum(1) - is_end.long() == 0  # the first EOS is an action too; later ones are padding
