@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -29,6 +30,13 @@ def pytest_configure(config):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)  # the tests are small, and run one process per core
     swallowed.install()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each full collection, such as trainers start several times a run, would visit all that has been imported."""
+    gc.collect()  # frozen garbage would stay for good
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

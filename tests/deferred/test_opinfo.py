@@ -45,7 +45,9 @@ def usable(sample):
 
 def differences(op, function, limit):
     torch.manual_seed(0)
-    for sample in itertools.islice(filter(usable, op.sample_inputs("cpu", torch.float64)), limit):
+    # `sample_inputs` would inspect the stack, which under xdist takes ten times as long as the test.
+    samples = op.sample_inputs_func(op, "cpu", torch.float64, False)
+    for sample in itertools.islice(filter(usable, samples), limit):
         try:
             expected = outcome(function, sample, torch.nn.functional.linear)
         except Exception:  # ordinary logits fail too, as with an operator that has no derivative

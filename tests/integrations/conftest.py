@@ -1,17 +1,8 @@
 import functools
-import gc
 
 import pytest
 
 from tests.offline import save_checkpoint
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_collections():
-    """Trainers collect garbage several times a run, and would visit all that has been imported each time."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
