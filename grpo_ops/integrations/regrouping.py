@@ -10,26 +10,24 @@ _PADDING = {"sampling_mask": -1}
 
 def regrouped(batches: list[dict[str, Any]], span: int) -> list[dict[str, Any]]:
     """Rows move only within each run of `span` micro-batches."""
-    return [batch for start in range(0, len(batches), span) for batch in _in_order(batches[start : start + span])]
-
-
-def _in_order(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
     from trl.trainer import utils
 
-    parts = [utils.split_pixel_values_by_grid(batch) for batch in batches]
-    whole = {name: _joined(name, [part[name] for part in parts]) for name in parts[0]}
-    whole = utils.permute_sequence_dict(whole, _by_prompt(whole))
+    # TRL guesses the pixels' layout from their sizes, so it must see all rows, as it did before it split them.
+    whole = {name: _joined(name, [batch[name] for batch in batches]) for name in batches[0]}
+    whole = utils.split_pixel_values_by_grid(whole)
+    whole = utils.permute_sequence_dict(whole, _by_prompt(whole, span * len(batches[0]["prompt_ids"])))
     return [utils.unsplit_pixel_values_by_grid(batch) for batch in utils.split_tensor_dict(whole, len(batches))]
 
 
-def _by_prompt(batch: dict[str, Any]) -> Tensor:
+def _by_prompt(batch: dict[str, Any], run: int) -> Tensor:
+    """The order that sorts each `run` of rows."""
     prompts, images = batch["prompt_ids"].tolist(), batch.get("pixel_values")
     sums = (
         [0.0] * len(prompts)
         if images is None
         else torch.stack([each.sum(dtype=torch.float32) for each in images]).tolist()
     )
-    return torch.tensor(sorted(range(len(prompts)), key=lambda row: (prompts[row], sums[row])))
+    return torch.tensor(sorted(range(len(prompts)), key=lambda row: (row // run, prompts[row], sums[row])))
 
 
 def _joined(name: str, values: list[Any]) -> Any:
@@ -38,7 +36,7 @@ def _joined(name: str, values: list[Any]) -> Any:
         return values[0]
     if not all(isinstance(value, Tensor) for value in values):
         return [row for value in values for row in value]
-    if values[0].ndim == 1:
+    if len({value.shape[1:] for value in values}) == 1:
         return torch.cat(values)
     columns = [value.transpose(0, 1) for value in values]
     padded = torch.nn.utils.rnn.pad_sequence(columns, padding_value=_PADDING.get(name, 0))

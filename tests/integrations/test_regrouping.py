@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import grpo_ops
+from grpo_ops.integrations.regrouping import regrouped
 from grpo_ops.integrations.trl import GRPOTrainer
 from grpo_ops.model.sharing.outcome import listening
 from tests.integrations.runs import assert_trains_like_trl, make_trainer
@@ -60,6 +61,23 @@ def test_a_subclass_keeps_its_update(checkpoint, tmp_path, subclass):
 def test_rows_stay_in_their_optimiser_step(checkpoint, tmp_path, generation, accumulation):
     settings = dict(steps_per_generation=generation, gradient_accumulation_steps=accumulation, num_iterations=2)
     assert_trains_like_trl(checkpoint(), tmp_path, learning_rate=0.3, **settings)
+
+
+@pytest.mark.parametrize("layout", ["one row for each sample", "one row for each image"])
+@pytest.mark.parametrize("counts", [(1, 1, 1, 2, 1, 2, 2, 2), (0, 2, 0, 2, 2, 2, 2, 2)], ids=str)
+def test_images_stay_with_their_rows(layout, counts):
+    """A micro-batch may have as many images as rows by chance."""
+
+    def micro_batch(rows):
+        sizes = [counts[row] for row in rows]
+        pixels = torch.tensor(rows, dtype=torch.float32)[:, None, None].expand(-1, 2, 3)
+        if layout == "one row for each image":
+            pixels = pixels.repeat_interleave(torch.tensor(sizes), 0)
+        prompts = -torch.tensor(rows)[:, None]
+        return {"prompt_ids": prompts, "pixel_values": pixels, "num_images": sizes}
+
+    batches = regrouped([micro_batch([row, row + 1]) for row in range(0, 8, 2)], 2)
+    torch.testing.assert_close(batches, [micro_batch(rows) for rows in ([3, 2], [1, 0], [7, 6], [5, 4])])
 
 
 def test_a_mixture_of_experts_with_its_balancing_loss_is_packed(checkpoint, tmp_path):
