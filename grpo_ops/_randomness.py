@@ -16,6 +16,11 @@ class RandomState:
     def is_current(self) -> bool:
         return all(map(torch.equal, self._states, RandomState(*self._devices)._states))
 
+    def have_devices_drawn(self) -> bool:
+        """Leaves out the CPU if there is an accelerator: other threads, such as a loader's, draw there."""
+        first = bool(self._devices)
+        return not all(map(torch.equal, self._states[first:], RandomState(*self._devices)._states[first:]))
+
     def restore(self) -> None:
         torch.set_rng_state(self._states[0])
         for device, state in zip(self._devices, self._states[1:], strict=True):

@@ -207,6 +207,29 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+@_serves("keeping the probe out of traces", otherwise=contextlib.nullcontext())
+def unprofiled() -> contextlib.AbstractContextManager[Any]:
+    """A running profiler records none of this thread's operators."""
+    stack = contextlib.ExitStack()
+    if profiler_is_running():
+        torch.autograd._enable_record_function(False)
+        stack.callback(torch.autograd._enable_record_function, True)
+    return stack
+
+
+@_serves(_SHARING, otherwise=lambda: None)
+def parametrization_forgetter() -> Callable[[], None]:
+    """Gives a function that drops what `parametrize.cached` has kept since now."""
+    cache = torch.nn.utils.parametrize._cache
+    earlier = set(cache)
+
+    def forget() -> None:
+        for key in cache.keys() - earlier:
+            del cache[key]
+
+    return forget
+
+
 @_serves(_SHARING, otherwise={})
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers

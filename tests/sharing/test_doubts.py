@@ -2,8 +2,11 @@
 
 import copy
 import gc
+import itertools
 import random
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +18,7 @@ from grpo_ops.model.sharing import attention, forms, verdicts
 from grpo_ops.model.sharing.outcome import listening
 from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, step
 from tests.sharing.test_forms import with_lora
-from tests.trainer.alone import logprobs_together
+from tests.trainer.alone import Rows, logprobs_together
 
 
 def llama(**overrides):
@@ -190,6 +193,37 @@ def test_mixing_that_today_s_weights_hide(kind):
     assert form_taken(model).form == "token-wise"
 
 
+SHIFTS = {
+    "slices": lambda gain, x: torch.cat([x[:, :1], x[:, 1:] + gain * x[:, :-1]], 1),
+    "pad": lambda gain, x: x + nn.functional.pad(gain * x, (0, 0, 1, -1)),
+    "cat": lambda gain, x: x + torch.cat([torch.zeros(len(x), 1, 64), gain * x], 1)[:, :-1],
+    "an index": lambda gain, x: x + (gain * x)[:, (torch.arange(x.shape[1]) - 1).clamp(min=0)],
+}
+
+
+@pytest.mark.parametrize("spelling", SHIFTS)
+def test_a_shift_of_values_that_are_still_zero(spelling):
+    model = then(lambda module, x: SHIFTS[spelling](module.gain, x))
+    gain = model.model.layers[0].mlp.gain = nn.Parameter(torch.zeros(64))
+    assert form_taken(model).form == "token-wise"
+    nn.init.constant_(gain, 0.5)
+    assert form_taken(model).form == "token-wise"
+
+
+def test_a_loss_term_that_is_made_only_with_gradients():
+    def with_z_loss(module, hidden):
+        module.term = hidden.logsumexp(-1).square().sum() if hidden.requires_grad else None
+        return hidden
+
+    model, batch, terms = then(with_z_loss), grouped_rows().batch(), []
+    with torch.no_grad():
+        grpo_ops.completion_forward(model, **batch)
+    for share in (None, False):
+        grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), **batch)
+        terms.append(model.model.layers[0].mlp.term)
+    torch.testing.assert_close(*terms)
+
+
 @pytest.mark.parametrize("where", ["dict", "tuple", "closure"])
 def test_activations_that_are_kept_have_the_ordinary_shape(where):
     elsewhere = {}
@@ -239,13 +273,13 @@ def test_a_window_longer_than_the_probe_s_rows():
     assert form_taken(model, grouped_rows(scale=4)).form == "packed"
 
 
-def late_in_the_row(_, hidden):
+def in_a_long_row(_, hidden):
     """Nothing that the probe's rows reach, or that it watches for."""
-    return torch.cat([hidden[:, :40], 30 * hidden[:, 40:]], 1)
+    return 30 * hidden if hidden.shape[1] > 128 else hidden
 
 
 def test_the_audit_catches_what_begins_after_the_probe_s_rows():
-    model, batch = then(late_in_the_row), grouped_rows(scale=4).batch()
+    model, batch = then(in_a_long_row), grouped_rows(scale=4).batch()
     expected = step(grpo_ops.compile(copy.deepcopy(model), share_prefixes=False), batch)
     with pytest.warns(UserWarning, match="differed from its plain forward pass") as caught:
         assert_same_step(step(model, batch), expected)
@@ -253,6 +287,14 @@ def test_the_audit_catches_what_begins_after_the_probe_s_rows():
     assert_same_step(again := step(model, batch), expected)
     assert again[2].form == "plain"
     assert "differed" in again[2].why
+    assert "differed" in step(model.train(), grouped_rows().batch())[2].why
+
+
+def test_the_audit_is_due_when_the_packed_row_grows():
+    model, rows = then(in_a_long_row), grouped_rows(scale=4)
+    assert form_taken(model, Rows(rows.prompts[:1] * 2, rows.completions[:1] * 2)).form == "packed"
+    with pytest.warns(UserWarning, match="differed from its plain forward pass"):
+        assert form_taken(model, rows).form == "plain"
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
@@ -292,7 +334,9 @@ def test_rows_with_different_adapters():
     assert torch.equal(shared, plain)
 
 
-def test_the_probe_leaves_no_trace():
+def test_the_probe_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+
     def drawing(module, hidden):
         random.random()
         return counting(module, hidden)
@@ -306,6 +350,87 @@ def test_the_probe_leaves_no_trace():
             step(twin, grouped_rows().batch())
             results.append([torch.rand(()).item(), random.random(), *(each.tolist() for each in twin.buffers())])
         assert results[-1] == results[-2]
+
+
+def test_another_thread_s_random_numbers_are_its_own():
+    drawn = []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        model = then(lambda _, x: drawn.append(pool.submit(random.random).result()) or x)
+        assert form_taken(model).form == "packed"
+    assert len(set(drawn)) == len(drawn) > 5
+
+
+def test_cached_parametrisations_keep_their_gradients():
+    model = llama()
+    nn.utils.parametrizations.weight_norm(model.model.layers[0].mlp.up_proj)
+    plain = grpo_ops.compile(copy.deepcopy(model), share_prefixes=False)
+    for scale in (1, 2):  # the first call is probed, and the second audited
+        batch = grouped_rows(scale=scale).batch()
+        with nn.utils.parametrize.cached():
+            ours = step(model, batch)
+        assert ours[2].form == "packed"
+        assert_same_step(ours, step(plain, batch))
+
+
+def test_the_caller_s_saved_tensor_hooks_see_only_the_real_call():
+    model, counts = llama(), []
+    for _ in range(2):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each, saved=saved: saved.append(1) or each, lambda x: x):
+            grpo_ops.completion_forward(model, **grouped_rows().batch())
+        counts.append(len(saved))
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_profiler_sees_only_the_real_call():
+    model, counts = llama(), []
+    for _ in range(2):
+        with torch.profiler.profile(acc_events=True) as profiler:
+            grpo_ops.completion_forward(model, **grouped_rows().batch())
+        counts.append(sum(event.name == "aten::silu" for event in profiler.events()))
+    assert counts[0] == counts[1] > 0
+
+
+def test_buffers_that_the_first_call_resizes():
+    def observing(module, hidden):
+        module.count.resize_(3).copy_(torch.arange(3.0))
+        return hidden * module.count[1]
+
+    assert step(then(observing), grouped_rows().batch())[2].form == "packed"
+
+
+@pytest.mark.parametrize("key", ["device", "dtype"])
+def test_a_table_that_is_built_for_each(key):
+    def scaling(module, hidden):
+        if module.key != getattr(hidden, key):
+            module.key, module.table = getattr(hidden, key), torch.linspace(0.5, 1.5, 64)
+        return hidden * module.table
+
+    model = then(scaling)
+    model.model.layers[0].mlp.key = model.model.layers[0].mlp.table = None
+    assert step(model, grouped_rows().batch())[2].form == "packed"
+
+
+def test_adapters_that_take_turns_are_probed_once(monkeypatch):
+    probe, runs, model, batch = verdicts.probe, [], with_lora(llama()), grouped_rows().batch()
+    monkeypatch.setattr(verdicts, "probe", lambda *args, **kwargs: runs.append(1) or probe(*args, **kwargs))
+    for name in "wxyz":
+        model.add_adapter(name, model.peft_config["default"])
+    for name, is_training in [*itertools.product(model.peft_config, (True, False))] * 2:
+        model.set_adapter(name)
+        grpo_ops.completion_forward(model.train(is_training), **batch)
+    assert len(runs) == 10
+
+
+def test_a_mixture_of_experts_on_one_distinct_token():
+    model, prompts, tokens = build("mixtral")[0], torch.full((4, 1), 20), torch.zeros(4, 2, dtype=torch.long)
+    inputs = dict(completion_attention_mask=tokens, output_router_logits=True)
+    shared, plain = (
+        grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), prompts, tokens, **inputs).aux_loss
+        for share in (None, False)
+    )
+    torch.testing.assert_close(shared, plain)
 
 
 def test_the_probe_runs_again_when_the_model_changes_and_only_then(monkeypatch):

@@ -22,7 +22,8 @@ class Packing(SharedPass):
     def __init__(self, tree: Tree, *, exact: bool = False) -> None:
         _install()
         self.count, self.boxes, self.was_used = tree.count, Boxes(tree, exact=exact), False
-        self.around_trunk: _Context = contextlib.nullcontext  # the probe watches what happens in these two
+        self.around_trunk: _Context = contextlib.nullcontext  # the probe watches the model's code, and not ours
+        self.around_boxes: _Context = contextlib.nullcontext
         self.around_attention: _Context = contextlib.nullcontext
         _alive.add(self)
 
@@ -66,8 +67,9 @@ def _attend_in_boxes(
             raise CannotShare(f"its attention takes another tensor, {name}")
 
     packing.was_used, results = True, []
-    queries = _cut(query, boxes.queries, [(box.rows, box.end - box.start) for box in boxes.each])
-    keys, values = (_cut(each, boxes.keys, [(box.rows, box.end) for box in boxes.each]) for each in (key, value))
+    with packing.around_boxes():
+        queries = _cut(query, boxes.queries, [(box.rows, box.end - box.start) for box in boxes.each])
+        keys, values = (_cut(each, boxes.keys, [(box.rows, box.end) for box in boxes.each]) for each in (key, value))
     for box, *operands in zip(boxes.each, queries, keys, values, strict=True):
         operands.append(mask._of(box, query))
         with packing.around_attention():

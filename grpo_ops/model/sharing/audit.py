@@ -14,7 +14,7 @@ from grpo_ops.model.sharing.running import CannotShare
 from grpo_ops.model.sharing.tree import Tree
 from grpo_ops.model.sharing.trial import readout, token_errors, traceless
 
-_EVERY, _GROWTH = 256, 1.25  # calls; and how much longer a row must be than any before it
+_EVERY, _GROWTH = 256, 1.25  # calls; and how much longer a row, or the packed row, must be than any before it
 _PARTS, _SHORTEST_PART = 8, 8  # a fault may begin late in the row, as where a window ends
 
 
@@ -25,7 +25,8 @@ def is_due(verdict: Verdict, call: ModelCall, tree: Tree) -> bool:
     if isinstance(call.inputs.get("logits_to_keep"), Tensor):
         return False
     verdict.calls_since_audit += 1
-    return verdict.calls_since_audit >= _EVERY or _longest(tree) > _GROWTH * verdict.audited_length
+    has_grown = _longest(tree) > _GROWTH * verdict.audited_length or tree.count > _GROWTH * verdict.audited_count
+    return has_grown or verdict.calls_since_audit >= _EVERY
 
 
 class Audit:
@@ -56,7 +57,8 @@ class Audit:
             typical = Tensor.median if verdict.routes or verdict.is_coarse else Tensor.max
             if len(errors) and (worst := max(float(typical(part)) for part in parts)) > verdict.gross:
                 raise CannotShare(f"a row of {length:,} tokens differed from its plain forward pass by {worst:.0%}")
-        verdict.audited_length, verdict.calls_since_audit = max(verdict.audited_length, _longest(tree)), 0
+        verdict.audited_length = max(verdict.audited_length, _longest(tree))
+        verdict.audited_count, verdict.calls_since_audit = max(verdict.audited_count, tree.count), 0
 
 
 def _longest(tree: Tree) -> int:

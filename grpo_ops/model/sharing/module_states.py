@@ -63,6 +63,8 @@ class ModuleStates:
             elif isinstance(each.value, dict):
                 for key in each.value.keys() - each.contents.keys():
                     del each.value[key]
+            elif each.contents is not None and each.value.shape != each.contents.shape:
+                each.value.data = each.contents
             elif each.contents is not None:
                 each.value.detach().copy_(each.contents)
 
@@ -88,7 +90,7 @@ def _is_state(value: Any, depth: int = 3) -> bool:
         return depth > 0 and all(_is_state(each, depth - 1) for each in items)
     if type(value) is Tensor:
         return not internals.is_flat_parameter(internals.base_of(value))
-    return value is None or type(value) in (bool, int, float, str, torch.Size)
+    return value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from grpo_ops._nested import nested_leaves
 from grpo_ops.model.sharing.running import CannotShare
 
 _BY_ORDER = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "topk", "kthvalue", "roll", "flip"}
 # On integers, these only count or group the tokens that each expert gets.
 _OF_FLOATS = {"sum", "mean", "softmax", "log_softmax", "logsumexp", "amax", "amin", "max", "min", "std", "var", "sort"}
+_CUTS = re.compile(r"getitem|narrow|.*split.*|chunk|unbind|select|diff|unfold")
 _DIM_IS_THIRD = {"topk", "kthvalue", "roll"}
 _DIM_IS_LAST = {"topk", "kthvalue", "sort", "argsort"}
 _GEMM = re.compile(r"linear|.*matmul.*|.*mm|einsum")
@@ -57,6 +59,21 @@ class Operation(NamedTuple):
         dims = dims if isinstance(dims, (tuple, list)) else [dims]
         return [values.shape[dim] for dim in dims if isinstance(dim, int)]
 
+    def counts_columns(self, columns: int) -> bool:
+        """Whether it numbers, cuts or shifts an axis of this size, and so treats entries by their place on it."""
+        if self.name == "arange":
+            return len(self.result) == columns
+        if not self.args or not isinstance(values := self.args[0], Tensor) or not values.is_floating_point():
+            return False
+        if self.name == "pad":
+            widths = self.args[1] if len(self.args) > 1 else self.kwargs["pad"]
+            return any(width and values.shape[-1 - at // 2] == columns for at, width in enumerate(widths))
+        if not _CUTS.fullmatch(self.name) or any(
+            isinstance(each, Tensor) and each.ndim for each in nested_leaves(self.args[1:])
+        ):
+            return False
+        return any(each.shape.count(columns) != values.shape.count(columns) for each in nested_leaves(self.result))
+
     def combines(self, tokens: int) -> bool:
         """Whether it works along an axis of so many tokens, or of their places with experts."""
         return any(size % tokens == 0 and 0 < size // tokens <= _MOST_EXPERTS_PER_TOKEN for size in self.axes)
@@ -87,7 +104,7 @@ class Watch(TorchFunctionMode):
             raise CannotShare("it looks up an embedding that it does not have")  # that would end a GPU's process
         result = function(*args, **kwargs)
         if "empty" in name and type(result) is Tensor:  # or two runs would differ in memory that nothing reads
-            result.zero_()
+            result.detach().zero_()
         if self._listener is not None and name != "get":
             self._listener(Operation(name, args, kwargs, result))
         return result

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from grpo_ops._nested import nested_leaves
 from grpo_ops.model.sharing.forms import handled
-from grpo_ops.model.sharing.intermediates import Intermediates, float_results
+from grpo_ops.model.sharing.intermediates import Intermediates
 from grpo_ops.model.sharing.operations import Operation, Watch
 
 
@@ -27,6 +26,9 @@ class PackedWatch:
         with self._watch.telling(self._in_trunk), handled(dict.fromkeys(self._blocks, self._unwatched)):
             yield
 
+    def around_boxes(self) -> contextlib.AbstractContextManager[None]:
+        return self._watch.telling(None)
+
     def around_attention(self) -> contextlib.AbstractContextManager[None]:
         return self._watch.telling(self._in_attention)
 
@@ -36,14 +38,8 @@ class PackedWatch:
 
     def _in_trunk(self, operation: Operation) -> None:
         self.values(operation)
-        if operation.combines(self._count) or (operation.name == "arange" and len(operation.result) == self._count):
+        if operation.combines(self._count) or operation.counts_columns(self._count):
             self.signs.append(f"it calls {operation.name} along the row, outside attention")
-        elif operation.name in ("getitem", "narrow") and any(
-            self._count in each.shape for each in float_results(operation)
-        ):
-            given = [each for each in nested_leaves(operation.args) if isinstance(each, Tensor)]
-            if not any(self._count in each.shape for each in given):
-                self.signs.append("it takes a table's entries by column, and not by position_ids")
 
     def _in_attention(self, operation: Operation) -> None:
         if operation.name in ("arange", "tril", "triu"):

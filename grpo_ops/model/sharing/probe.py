@@ -47,6 +47,7 @@ class Verdict:
     routes: bool = False
     is_coarse: bool = False
     audited_length: int = 0
+    audited_count: int = 0
     calls_since_audit: int = 0
 
     @property
@@ -60,7 +61,7 @@ class Verdict:
 
 def probe(body: Body, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:
     verdict = Verdict(is_sharded=is_sharded(body.model))
-    with traceless(body, device) as has_drawn, Watch() as watch:
+    with traceless(body, device, with_grad=body.is_probed_with_grad) as has_drawn, Watch() as watch:
         runs = _Runs(body, forward, device, watch, verdict)
         why_plain = body.why_not_probed() or _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
         verdict.why_not_packed = why_plain or _why_it_fails(runs.check_packed, "packed")
@@ -188,6 +189,7 @@ class _Runs:
         packing = Packing(tree, exact=True)
         if watch is not None:
             packing.around_trunk, packing.around_attention = watch.around_trunk, watch.around_attention
+            packing.around_boxes = watch.around_boxes
         with forms.packed(self._body.modules[self._verdict.trunk], tree, packing):
             return self._run(ids, mask)
 

@@ -19,7 +19,7 @@ from grpo_ops.model.sharing.outcome import PACKED, PLAIN, TOKEN_WISE, Outcome, n
 from grpo_ops.model.sharing.probe import Verdict
 from grpo_ops.model.sharing.running import CannotShare
 from grpo_ops.model.sharing.tree import Tree
-from grpo_ops.model.sharing.verdicts import refusal, verdict_on
+from grpo_ops.model.sharing.verdicts import refusal, rule_out, verdict_on
 
 _LEAST_SAVING = {PACKED: 1 / 16, TOKEN_WISE: 1 / 8}  # of the tokens: below it, gathering costs what it saves
 
@@ -184,14 +184,10 @@ class _Attempt:
         if self._verdict.is_sharded or self.outcome.form == PLAIN:
             raise RuntimeError(f"{message} Call grpo_ops.compile(model, share_prefixes=False).") from None
         warnings.warn(f"{message} From this call on, it runs in the next safer form.", stacklevel=1)
-        if self.outcome.form == PACKED:
-            self._verdict.why_not_packed = why
-        else:
-            self._verdict.why_not_token_wise = why
-        self._verdict.audited_length = 0
+        rule_out(self._sharer.model, self.outcome.form, why)
 
 
 def _if_too_little_is_saved(tree: Tree, form: str) -> Outcome | None:
-    if 0 < tree.count <= (1 - _LEAST_SAVING[form]) * tree.total:
+    if 1 < tree.count <= (1 - _LEAST_SAVING[form]) * tree.total:
         return None
     return Outcome(PLAIN, f"{tree.count:,} of the batch's {tree.total:,} tokens are distinct")

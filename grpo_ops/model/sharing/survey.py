@@ -70,7 +70,8 @@ class Survey:
         if operation.exchanges_tokens or (not has_rows and operation.combines(self._ids.numel())):
             place = type(self._running[-1]).__name__
             self.why_rows_mix = self.why_rows_mix or f"its {place} calls {operation.name} on all rows' tokens together"
-        is_gemm, chooses, mixes = operation.is_gemm, operation.chooses, self._ids.shape[1] in operation.axes
+        is_gemm, chooses, columns = operation.is_gemm, operation.chooses, self._ids.shape[1]
+        mixes = columns in operation.axes or operation.counts_columns(columns)
         for seen in (self._seen[module] for module in self._running) if is_gemm or chooses or mixes else ():
             seen.multiplies |= is_gemm
             seen.routes |= chooses

@@ -27,18 +27,24 @@ _one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
-def traceless(body: Body, device: torch.device) -> Iterator[Callable[[], bool]]:
+def traceless(body: Body, device: torch.device, *, with_grad: bool = False) -> Iterator[Callable[[], bool]]:
     """Gives a function that tells whether random numbers have been drawn."""
     model, modules = body.model, [*body.outside, *body.modules]
     with _one_at_a_time, contextlib.ExitStack() as stack:
-        torch_s, python_s = RandomState(device, *(each.device for each in model.parameters())), random.getstate()
-        stack.callback(torch_s.restore)
-        stack.callback(random.setstate, python_s)
+        stack.enter_context(internals.unprofiled())  # these runs would be most of a trace
+        random_state = RandomState(device, *(each.device for each in model.parameters()))
+        stack.callback(random_state.restore)
+        if threading.active_count() == 1:  # or another thread might get its numbers twice
+            stack.callback(random.setstate, random.getstate())
         stack.callback(ModuleStates(modules).restore)
-        stack.callback(torch.clear_autocast_cache)  # weights that were cast here would get no gradient
+        # Weights that were cast or computed here, and cached, would get no gradient.
+        stack.callback(torch.clear_autocast_cache)
+        stack.callback(internals.parametrization_forgetter())
         stack.callback(collector.reset, collector.set(Collecting()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.set_grad_enabled(with_grad))
+        if internals.saved_tensor_hooks() is not None:  # the caller's expect a backward pass
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
         for table, key in _observers(modules):
@@ -46,7 +52,7 @@ def traceless(body: Body, device: torch.device) -> Iterator[Callable[[], bool]]:
             table[key] = functools.partial(_outside_thread, threading.get_ident(), table[key])
         if (head := head_or_tied(model)) is not None and not in_forward_pass_of(head):
             stack.enter_context(intercepting(ForwardPass(model, head, encode(None), Silent())))
-        yield lambda: not torch_s.is_current() or random.getstate() != python_s
+        yield random_state.have_devices_drawn
 
 
 def _observers(modules: Sequence[nn.Module]) -> list[tuple[dict[int, Any], int]]:

@@ -10,10 +10,12 @@ from torch import nn
 from grpo_ops.distributed.wrappers import is_sharded
 from grpo_ops.model.sharing import forms
 from grpo_ops.model.sharing.body import Body
+from grpo_ops.model.sharing.outcome import PACKED, TOKEN_WISE
 from grpo_ops.model.sharing.probe import Verdict, probe
 
-_KEPT = 8  # for each model: in training and evaluation, with and without adapters
+_KEPT = 256  # for each model: each of its adapters takes about seven
 _verdicts: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, bool], Verdict]] = weakref.WeakKeyDictionary()
+_ruled_out: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()  # each form's reason
 
 
 def verdict_on(body: Body, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:
@@ -22,7 +24,17 @@ def verdict_on(body: Body, forward: Callable[..., Any], device: torch.device, *,
         verdict = verdicts[key] = probe(body, forward, device, left_padding=left_padding)
         for oldest in list(verdicts)[:-_KEPT]:
             verdicts.pop(oldest, None)
+    reasons = _ruled_out.get(body.model, {})
+    verdict.why_not_packed = verdict.why_not_packed or reasons.get(PACKED)
+    verdict.why_not_token_wise = verdict.why_not_token_wise or reasons.get(TOKEN_WISE)
     return verdict
+
+
+def rule_out(model: nn.Module, form: str, why: str) -> None:
+    """In every mode of the model, since no probe would find what a real call has shown."""
+    _ruled_out.setdefault(model, {})[form] = why
+    for verdict in _verdicts.get(model, {}).values():
+        verdict.audited_length = 0
 
 
 def _verdict_between_calls(body: Body, *, left_padding: bool) -> Verdict | None:
