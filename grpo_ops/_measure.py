@@ -91,10 +91,8 @@ def peak_allocated(work: Work, device: torch.device) -> int:
 
 def cpu_events(work: Work) -> list[Event]:
     """The host's trace of `work`, with shapes and allocations, in order."""
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(
-        activities=activities, record_shapes=True, profile_memory=True, acc_events=True
-    ) as profiler:
+    # torch.profiler's would either warn, or take seconds to make an object of each event.
+    with torch.autograd.profiler.profile(record_shapes=True, profile_memory=True, use_kineto=True) as profiler:
         work()
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "trace.json")

@@ -256,6 +256,7 @@ def test_the_probe_restores_flags_dicts_and_long_buffers():
     def noting(module, hidden):
         module.stats["calls"] = module.stats.get("calls", 0) + 1
         module.long[0] += 1
+        module.count.data += 1
         if not module.is_ready:
             module.is_ready, module.first = True, tuple(hidden.shape)
         return hidden
@@ -265,7 +266,7 @@ def test_the_probe_restores_flags_dicts_and_long_buffers():
     block.stats, block.is_ready, block.first = {}, False, None
     block.register_buffer("long", torch.zeros(2**21))
     step(model, grouped_rows().batch())
-    assert (block.stats, block.long[0], block.first) == ({"calls": 1}, 1, (8, 19, 64))
+    assert (block.stats, block.long[0], block.count, block.first) == ({"calls": 1}, 1, 1, (8, 19, 64))
 
 
 def test_a_window_longer_than_the_probe_s_rows():
@@ -394,10 +395,16 @@ def test_a_profiler_sees_only_the_real_call():
 
 def test_buffers_that_the_first_call_resizes():
     def observing(module, hidden):
-        module.count.resize_(3).copy_(torch.arange(3.0))
-        return hidden * module.count[1]
+        """As the observers of quantisation-aware training do."""
+        if not module.count.numel():
+            module.count.resize_(64).copy_(torch.linspace(0.5, 1.5, 64))
+        return hidden * module.count
 
-    assert step(then(observing), grouped_rows().batch())[2].form == "packed"
+    model, batch = then(observing), grouped_rows().batch()
+    model.model.layers[0].mlp.count = torch.empty(0)
+    expected = step(grpo_ops.compile(copy.deepcopy(model), share_prefixes=False), batch)
+    assert_same_step(ours := step(model, batch), expected)
+    assert ours[2].form == "packed"
 
 
 @pytest.mark.parametrize("key", ["device", "dtype"])

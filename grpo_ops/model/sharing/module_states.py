@@ -27,7 +27,11 @@ class _Attribute(NamedTuple):
     def was_written(self) -> bool:
         if isinstance(self.value, (list, dict)):  # a dict's values are attributes of their own
             return list(map(id, self.value)) != list(map(id, self.contents))
-        return isinstance(self.value, Tensor) and internals.version(self.value) != self.version
+        if not isinstance(self.value, Tensor):
+            return False
+        # Fused kernels and writes through `.data` count no version.
+        is_comparable = self.contents is not None and self.value.layout == torch.strided and not self.value.is_quantized
+        return internals.version(self.value) != self.version or (is_comparable and _differ(self.value, self.contents))
 
     @property
     def holds_other_numbers(self) -> bool:
@@ -91,6 +95,12 @@ def _is_state(value: Any, depth: int = 3) -> bool:
     if type(value) is Tensor:
         return not internals.is_flat_parameter(internals.base_of(value))
     return value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    """By their bytes, so that a NaN equals itself."""
+    dense = (each.detach().clone(memory_format=torch.contiguous_format).flatten() for each in (first, second))
+    return not torch.equal(*(each.to(second.device).view(torch.uint8) for each in dense))
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
