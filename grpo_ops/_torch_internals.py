@@ -207,6 +207,15 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+@_serves("shared prefixes within checkpoints and offloading")
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
+    stack = contextlib.ExitStack()
+    while (hooks := saved_tensor_hooks()) is not None:
+        stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    return stack
+
+
 @_serves("keeping the probe out of traces", otherwise=contextlib.nullcontext())
 def unprofiled() -> contextlib.AbstractContextManager[Any]:
     """A running profiler records none of this thread's operators."""

@@ -210,13 +210,14 @@ def test_a_shift_of_values_that_are_still_zero(spelling):
     assert form_taken(model).form == "token-wise"
 
 
-def test_a_loss_term_that_is_made_only_with_gradients():
+@pytest.mark.parametrize("around", [torch.no_grad, torch.autograd.graph.save_on_cpu])
+def test_a_loss_term_that_is_made_only_with_gradients(around):
     def with_z_loss(module, hidden):
         module.term = hidden.logsumexp(-1).square().sum() if hidden.requires_grad else None
         return hidden
 
     model, batch, terms = then(with_z_loss), grouped_rows().batch(), []
-    with torch.no_grad():
+    with around():
         grpo_ops.completion_forward(model, **batch)
     for share in (None, False):
         grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), **batch)
@@ -382,6 +383,20 @@ def test_the_caller_s_saved_tensor_hooks_see_only_the_real_call():
             grpo_ops.completion_forward(model, **grouped_rows().batch())
         counts.append(len(saved))
     assert counts[0] == counts[1] > 0
+
+
+def test_a_first_call_under_torch_func():
+    model, batch = llama(attn_implementation="eager"), grouped_rows().batch()
+
+    def total(gain):
+        hidden = grpo_ops.completion_forward(model, **batch, output_hidden_states=True).hidden_states[-1]
+        return (gain * hidden[:, 11]).sum()
+
+    with listening() as outcomes:
+        ours = torch.func.grad(total)(torch.ones(64))
+    assert outcomes
+    gain = torch.ones(64, requires_grad=True)
+    torch.testing.assert_close(ours, torch.autograd.grad(total(gain), gain)[0])
 
 
 def test_a_profiler_sees_only_the_real_call():

@@ -43,8 +43,7 @@ def traceless(body: Body, device: torch.device, *, with_grad: bool = False) -> I
         stack.callback(collector.reset, collector.set(Collecting()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.set_grad_enabled(with_grad))
-        if internals.saved_tensor_hooks() is not None:  # the caller's expect a backward pass
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
+        stack.enter_context(internals.without_saved_tensor_hooks())  # they would expect a backward pass
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
         for table, key in _observers(modules):
