@@ -210,19 +210,26 @@ def test_a_shift_of_values_that_are_still_zero(spelling):
     assert form_taken(model).form == "token-wise"
 
 
-@pytest.mark.parametrize("around", [torch.no_grad, torch.autograd.graph.save_on_cpu])
-def test_a_loss_term_that_is_made_only_with_gradients(around):
+def test_a_loss_term_that_is_made_only_with_gradients():
     def with_z_loss(module, hidden):
-        module.term = hidden.logsumexp(-1).square().sum() if hidden.requires_grad else None
+        module.term = hidden.logsumexp(-1).square().sum() if torch.is_grad_enabled() else None
         return hidden
 
-    model, batch, terms = then(with_z_loss), grouped_rows().batch(), []
-    with around():
-        grpo_ops.completion_forward(model, **batch)
+    model, terms = then(with_z_loss).train(), []
+    batch = torch.randint(150, (1, 20)).expand(6, -1), torch.randint(150, (6, 5))
+    with torch.no_grad():
+        grpo_ops.completion_forward(model, *batch)
     for share in (None, False):
-        grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), **batch)
+        grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), *batch)
         terms.append(model.model.layers[0].mlp.term)
     torch.testing.assert_close(*terms)
+
+
+def test_the_probe_builds_no_graph():
+    needs_grad = []
+    model = then(lambda _, x: needs_grad.append(x.requires_grad) or x).train()
+    assert step(model, grouped_rows().batch())[2].form == "packed"
+    assert needs_grad.index(True) == len(needs_grad) - 1 > 5
 
 
 @pytest.mark.parametrize("where", ["dict", "tuple", "closure"])
@@ -290,6 +297,8 @@ def test_the_audit_catches_what_begins_after_the_probe_s_rows():
     assert again[2].form == "plain"
     assert "differed" in again[2].why
     assert "differed" in step(model.train(), grouped_rows().batch())[2].why
+    model.model.layers[0].mlp = model.model.layers[0].mlp.block
+    assert form_taken(model).form == "packed"
 
 
 def test_the_audit_is_due_when_the_packed_row_grows():
@@ -376,7 +385,8 @@ def test_cached_parametrisations_keep_their_gradients():
 
 
 def test_the_caller_s_saved_tensor_hooks_see_only_the_real_call():
-    model, counts = llama(), []
+    model, counts = llama().train(), []
+    model.gradient_checkpointing_enable({"use_reentrant": True})
     for _ in range(2):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda each, saved=saved: saved.append(1) or each, lambda x: x):
@@ -386,7 +396,7 @@ def test_the_caller_s_saved_tensor_hooks_see_only_the_real_call():
 
 
 def test_a_first_call_under_torch_func():
-    model, batch = llama(attn_implementation="eager"), grouped_rows().batch()
+    model, batch = llama(attn_implementation="eager").train(), grouped_rows().batch()
 
     def total(gain):
         hidden = grpo_ops.completion_forward(model, **batch, output_hidden_states=True).hidden_states[-1]
@@ -476,11 +486,17 @@ def test_the_probe_runs_again_when_the_model_changes_and_only_then(monkeypatch):
     assert outcomes[-1].form == "plain"
 
 
-@pytest.mark.parametrize("model_type", ["llama", "lfm2", "bloom"])
-def test_nothing_keeps_a_model_alive(model_type):
-    model, _ = build(model_type)
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("model_type", ["llama", "lfm2", "bloom", "gemma4_text"])
+def test_nothing_keeps_a_model_alive(model_type, reentrant):
+    model = build(model_type)[0].train()
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with torch.no_grad(), listening() as outcomes:
+        grpo_ops.completion_forward(model, **grouped_rows().batch())
+    assert outcomes[-1].form != "plain"
     step(model, grouped_rows().batch())
-    reference = weakref.ref(model.get_input_embeddings())
+    references = [weakref.ref(each) for each in (model.get_input_embeddings(), *model.parameters())]
     del model
     gc.collect()
-    assert reference() is None
+    assert not [each for each in references if each() is not None]

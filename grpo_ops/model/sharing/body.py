@@ -39,9 +39,14 @@ class Body:
         return next((parameter.device for parameter in self.model.parameters()), torch.device("cpu"))
 
     @property
-    def is_probed_with_grad(self) -> bool:
-        """Some code runs only then. But a sharded model's hooks would wait for a backward pass."""
-        return not torch.is_inference_mode_enabled() and not is_sharded(self.model)
+    def is_probed_in_grad_mode(self) -> bool:
+        """Some loss terms are made only in that mode. But a sharded model's hooks would wait for a backward pass."""
+        return self.model.training and not torch.is_inference_mode_enabled() and not is_sharded(self.model)
+
+    @functools.cached_property
+    def identity(self) -> int:
+        """Changes when a module is added, replaced or removed."""
+        return hash(tuple(map(id, self.modules)))
 
     def fingerprint(self, device: torch.device) -> int:
         """Changes when the model must be probed again; if it is sharded, never for what one rank may do alone."""
@@ -49,7 +54,7 @@ class Body:
         kernels = [str(value) for name, value in settings.items() if "implementation" in name]
         dtypes = [getattr(next(self.model.parameters(), None), "dtype", None), autocast_dtype(device)]
         switches = () if is_sharded(self.model) else map(_switches, self.modules)
-        whole = device.type, self.model.training, self.is_probed_with_grad, self._is_split, *kernels, *dtypes
+        whole = device.type, self.model.training, self.is_probed_in_grad_mode, self._is_split, *kernels, *dtypes
         return hash((*whole, *map(_signature, self.modules), *switches))
 
     @functools.cached_property

@@ -102,9 +102,12 @@ class Watch(TorchFunctionMode):
             return torch.ones(())  # whether to skip a layer is drawn once for the whole batch, in any form
         if function is torch.nn.functional.embedding and _is_out_of_range(*args[:2]):
             raise CannotShare("it looks up an embedding that it does not have")  # that would end a GPU's process
-        result = function(*args, **kwargs)
-        if "empty" in name and type(result) is Tensor:  # or two runs would differ in memory that nothing reads
-            result.detach().zero_()
-        if self._listener is not None and name != "get":
-            self._listener(Operation(name, args, kwargs, result))
+        if name == "set_grad_enabled":
+            return function(*args, **kwargs)
+        with torch.no_grad():  # whatever mode the model sees: a graph would keep activations and weights alive
+            result = function(*args, **kwargs)
+            if "empty" in name and type(result) is Tensor:  # or two runs would differ in memory that nothing reads
+                result.zero_()
+            if self._listener is not None and name != "get":
+                self._listener(Operation(name, args, kwargs, result))
         return result

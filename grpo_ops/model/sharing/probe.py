@@ -61,7 +61,7 @@ class Verdict:
 
 def probe(body: Body, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:
     verdict = Verdict(is_sharded=is_sharded(body.model))
-    with traceless(body, device, with_grad=body.is_probed_with_grad) as has_drawn, Watch() as watch:
+    with traceless(body, device, grad_mode=body.is_probed_in_grad_mode) as has_drawn, Watch() as watch:
         runs = _Runs(body, forward, device, watch, verdict)
         why_plain = body.why_not_probed() or _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
         verdict.why_not_packed = why_plain or _why_it_fails(runs.check_packed, "packed")

@@ -184,7 +184,7 @@ class _Attempt:
         if self._verdict.is_sharded or self.outcome.form == PLAIN:
             raise RuntimeError(f"{message} Call grpo_ops.compile(model, share_prefixes=False).") from None
         warnings.warn(f"{message} From this call on, it runs in the next safer form.", stacklevel=1)
-        rule_out(self._sharer.model, self.outcome.form, why)
+        rule_out(self._body, self.outcome.form, why)
 
 
 def _if_too_little_is_saved(tree: Tree, form: str) -> Outcome | None:

@@ -27,7 +27,7 @@ _one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
-def traceless(body: Body, device: torch.device, *, with_grad: bool = False) -> Iterator[Callable[[], bool]]:
+def traceless(body: Body, device: torch.device, *, grad_mode: bool = False) -> Iterator[Callable[[], bool]]:
     """Gives a function that tells whether random numbers have been drawn."""
     model, modules = body.model, [*body.outside, *body.modules]
     with _one_at_a_time, contextlib.ExitStack() as stack:
@@ -42,7 +42,7 @@ def traceless(body: Body, device: torch.device, *, with_grad: bool = False) -> I
         stack.callback(internals.parametrization_forgetter())
         stack.callback(collector.reset, collector.set(Collecting()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(torch.set_grad_enabled(with_grad))
+        stack.enter_context(torch.set_grad_enabled(grad_mode))
         stack.enter_context(internals.without_saved_tensor_hooks())  # they would expect a backward pass
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these

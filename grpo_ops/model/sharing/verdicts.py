@@ -15,7 +15,7 @@ from grpo_ops.model.sharing.probe import Verdict, probe
 
 _KEPT = 256  # for each model: each of its adapters takes about seven
 _verdicts: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, bool], Verdict]] = weakref.WeakKeyDictionary()
-_ruled_out: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()  # each form's reason
+_ruled_out: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, str], str]] = weakref.WeakKeyDictionary()
 
 
 def verdict_on(body: Body, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:
@@ -25,15 +25,15 @@ def verdict_on(body: Body, forward: Callable[..., Any], device: torch.device, *,
         for oldest in list(verdicts)[:-_KEPT]:
             verdicts.pop(oldest, None)
     reasons = _ruled_out.get(body.model, {})
-    verdict.why_not_packed = verdict.why_not_packed or reasons.get(PACKED)
-    verdict.why_not_token_wise = verdict.why_not_token_wise or reasons.get(TOKEN_WISE)
+    verdict.why_not_packed = verdict.why_not_packed or reasons.get((body.identity, PACKED))
+    verdict.why_not_token_wise = verdict.why_not_token_wise or reasons.get((body.identity, TOKEN_WISE))
     return verdict
 
 
-def rule_out(model: nn.Module, form: str, why: str) -> None:
-    """In every mode of the model, since no probe would find what a real call has shown."""
-    _ruled_out.setdefault(model, {})[form] = why
-    for verdict in _verdicts.get(model, {}).values():
+def rule_out(body: Body, form: str, why: str) -> None:
+    """In every mode, until the modules change, since no probe would find what a real call has shown."""
+    _ruled_out.setdefault(body.model, {})[body.identity, form] = why
+    for verdict in _verdicts.get(body.model, {}).values():
         verdict.audited_length = 0
 
 
