@@ -418,6 +418,16 @@ def test_a_profiler_sees_only_the_real_call():
     assert counts[0] == counts[1] > 0
 
 
+def test_a_cut_that_returns_nothing():
+    def scaling(_, hidden):
+        """As FSDP2 copies out the weights that it has gathered."""
+        scales = [torch.empty(64), torch.empty(64)]
+        torch.split_with_sizes_copy(torch.linspace(0.5, 1.5, 128), [64, 64], out=scales)
+        return hidden * scales[1]
+
+    assert form_taken(then(scaling)).form == "packed"
+
+
 def test_buffers_that_the_first_call_resizes():
     def observing(module, hidden):
         """As the observers of quantisation-aware training do."""

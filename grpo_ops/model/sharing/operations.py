@@ -72,7 +72,8 @@ class Operation(NamedTuple):
             isinstance(each, Tensor) and each.ndim for each in nested_leaves(self.args[1:])
         ):
             return False
-        return any(each.shape.count(columns) != values.shape.count(columns) for each in nested_leaves(self.result))
+        shapes = [getattr(each, "shape", ()) for each in nested_leaves(self.result)]  # with `out=`, it may give None
+        return any(shape.count(columns) != values.shape.count(columns) for shape in shapes)
 
     def combines(self, tokens: int) -> bool:
         """Whether it works along an axis of so many tokens, or of their places with experts."""
