@@ -207,6 +207,12 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+@_serves(_SHARING)
+def transform_depth() -> int:
+    """How many of `torch.func`'s transforms are running."""
+    return int(torch._C._functorch.get_dynamic_layer_stack_depth())
+
+
 @_serves("shared prefixes within checkpoints and offloading")
 def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
     stack = contextlib.ExitStack()

@@ -18,7 +18,7 @@ from grpo_ops.model.sharing import attention, forms, verdicts
 from grpo_ops.model.sharing.outcome import listening
 from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, step
 from tests.sharing.test_forms import with_lora
-from tests.trainer.alone import Rows, logprobs_together
+from tests.trainer.alone import Rows, logprobs_together, take_gradients
 
 
 def llama(**overrides):
@@ -225,6 +225,61 @@ def test_a_loss_term_that_is_made_only_with_gradients():
     torch.testing.assert_close(*terms)
 
 
+class WithLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(_, hidden, loss):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient, torch.ones(())
+
+
+LOSS_TERMS = {
+    "mean": lambda x: (99 * x).square().mean(),
+    "mean by keyword": lambda x: torch.mean(input=(99 * x).square()),
+    "mse": lambda x: nn.functional.mse_loss(x, x.detach().tanh() + 1),
+    "kl": lambda x: nn.functional.kl_div(x.log_softmax(-1), (9 * x).softmax(-1), reduction="batchmean"),
+    "norm": lambda x: x.norm(),
+    "two results": lambda x: sum(torch.var_mean(x)),
+    "covariance": lambda x: (x.flatten(0, 1).T @ x.flatten(0, 1)).square().sum(),
+}
+
+
+@pytest.mark.parametrize("term", LOSS_TERMS)
+def test_a_loss_term_over_all_tokens_that_leaves_the_logits_alone(term):
+    model = then(lambda _, x: WithLoss.apply(x, LOSS_TERMS[term](x))).train()
+    batch = {"prompt_ids": torch.randint(150, (1, 20)).expand(6, -1), "completion_ids": torch.randint(150, (6, 5))}
+    gradients = []
+    for share in (None, False):
+        logits = grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), **batch).logits
+        grpo_ops.selective_log_softmax(logits, batch["completion_ids"]).mean().backward()
+        gradients.append(take_gradients(model))
+    assert (gradients[0] - gradients[1]).norm() <= 1e-4 * gradients[1].norm()
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_the_probe_lets_the_model_take_its_own_gradients(is_training):
+    slopes = []
+
+    def stepping(_, hidden):
+        slopes.append(torch.func.grad(lambda gain: (gain * 3).sum())(torch.ones(())).item())
+        return hidden
+
+    step(then(stepping).train(is_training), grouped_rows().batch())
+    assert len(slopes) > 2
+    assert set(slopes) == {3}
+
+
+def test_a_model_that_turns_gradients_on_in_evaluation():
+    def with_slope(_, hidden):
+        with torch.enable_grad():
+            given = hidden.detach().requires_grad_()
+            return hidden + torch.autograd.grad(given.sin(), given, torch.ones_like(given))[0]
+
+    assert form_taken(then(with_slope).eval()).form == "packed"
+
+
 def test_the_probe_builds_no_graph():
     needs_grad = []
     model = then(lambda _, x: needs_grad.append(x.requires_grad) or x).train()
@@ -299,6 +354,21 @@ def test_the_audit_catches_what_begins_after_the_probe_s_rows():
     assert "differed" in step(model.train(), grouped_rows().batch())[2].why
     model.model.layers[0].mlp = model.model.layers[0].mlp.block
     assert form_taken(model).form == "packed"
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_failed_audit_ends_when_the_model_changes_its_own_modules(grows):
+    def remaking(module, hidden):
+        long_calls.append(hidden.shape[1] > 128)
+        assert sum(long_calls) < 9
+        module.add_module(f"spare_{len(long_calls) * grows}", nn.Tanh())
+        return in_a_long_row(module, hidden)
+
+    model, batch, long_calls = then(remaking), grouped_rows(scale=4).batch(), []
+    expected = step(grpo_ops.compile(model, share_prefixes=False), batch)
+    with pytest.warns(UserWarning, match="differed from its plain forward pass") as caught:
+        assert_same_step(step(grpo_ops.compile(model), batch), expected)
+    assert len(caught) == 2
 
 
 def test_the_audit_is_due_when_the_packed_row_grows():
@@ -419,13 +489,13 @@ def test_a_profiler_sees_only_the_real_call():
 
 
 def test_a_cut_that_returns_nothing():
-    def scaling(_, hidden):
+    def cutting(_, hidden):
         """As FSDP2 copies out the weights that it has gathered."""
-        scales = [torch.empty(64), torch.empty(64)]
-        torch.split_with_sizes_copy(torch.linspace(0.5, 1.5, 128), [64, 64], out=scales)
-        return hidden * scales[1]
+        halves = [torch.empty_like(hidden), torch.empty_like(hidden)]
+        torch.split_with_sizes_copy(hidden.detach().repeat(1, 1, 2), [64, 64], -1, out=halves)
+        return hidden + halves[1].tanh()
 
-    assert form_taken(then(scaling)).form == "packed"
+    assert form_taken(then(cutting)).form == "packed"
 
 
 def test_buffers_that_the_first_call_resizes():

@@ -45,8 +45,8 @@ class Body:
 
     @functools.cached_property
     def identity(self) -> int:
-        """Changes when a module is added, replaced or removed."""
-        return hash(tuple(map(id, self.modules)))
+        """Changes when a module is added, removed, or replaced by one of another kind."""
+        return hash(tuple(map(type, self.modules)))
 
     def fingerprint(self, device: torch.device) -> int:
         """Changes when the model must be probed again; if it is sharded, never for what one rank may do alone."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import nested_leaves
 from grpo_ops.model.sharing.running import CannotShare
 
@@ -16,6 +17,8 @@ _BY_ORDER = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "topk", "k
 # On integers, these only count or group the tokens that each expert gets.
 _OF_FLOATS = {"sum", "mean", "softmax", "log_softmax", "logsumexp", "amax", "amin", "max", "min", "std", "var", "sort"}
 _CUTS = re.compile(r"getitem|narrow|.*split.*|chunk|unbind|select|diff|unfold")
+# These pick or count entries, or read only a tensor's type.
+_COMBINES_NOTHING = re.compile(rf"{_CUTS.pattern}|.*_select|gather|take.*|embedding|histc|new.*|to|type_as")
 _DIM_IS_THIRD = {"topk", "kthvalue", "roll"}
 _DIM_IS_LAST = {"topk", "kthvalue", "sort", "argsort"}
 _GEMM = re.compile(r"linear|.*matmul.*|.*mm|einsum")
@@ -44,6 +47,19 @@ class Operation(NamedTuple):
     @property
     def axes(self) -> list[int]:
         """The sizes of the axes along which it combines entries."""
+        return [*self._named_axes, *self._lost_axes]
+
+    @property
+    def _lost_axes(self) -> list[int]:
+        """Losses and norms have many names, but each gives a result that lacks an axis of its input."""
+        if _COMBINES_NOTHING.fullmatch(self.name) or not (results := _float_shapes(self.result)):
+            return []
+        kept, most = {size for shape in results for size in shape}, max(shape.numel() for shape in results)
+        given = [shape for shape in _float_shapes((self.args, self.kwargs)) if self.is_gemm or shape.numel() > most]
+        return [size for shape in given for size in shape if size not in kept]
+
+    @property
+    def _named_axes(self) -> list[int]:
         if not self.args or not isinstance(values := self.args[0], Tensor) or not values.ndim:
             return []
         if self.name == "scaled_dot_product_attention":
@@ -72,12 +88,16 @@ class Operation(NamedTuple):
             isinstance(each, Tensor) and each.ndim for each in nested_leaves(self.args[1:])
         ):
             return False
-        shapes = [getattr(each, "shape", ()) for each in nested_leaves(self.result)]  # with `out=`, it may give None
-        return any(shape.count(columns) != values.shape.count(columns) for shape in shapes)
+        parts = _float_shapes((self.result, self.kwargs.get("out")))
+        return any(shape.count(columns) != values.shape.count(columns) for shape in parts)
 
     def combines(self, tokens: int) -> bool:
         """Whether it works along an axis of so many tokens, or of their places with experts."""
         return any(size % tokens == 0 and 0 < size // tokens <= _MOST_EXPERTS_PER_TOKEN for size in self.axes)
+
+
+def _float_shapes(nested: Any) -> list[torch.Size]:
+    return [each.shape for each in nested_leaves(nested) if isinstance(each, Tensor) and each.is_floating_point()]
 
 
 def _is_out_of_range(ids: Tensor, table: Tensor) -> bool:
@@ -88,6 +108,7 @@ class Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._listener: Callable[[Operation], None] | None = None
+        self._grad_mode, self._transform_depth = torch.is_grad_enabled(), internals.transform_depth()
 
     @contextlib.contextmanager
     def telling(self, listener: Callable[[Operation], None] | None) -> Iterator[None]:
@@ -105,8 +126,13 @@ class Watch(TorchFunctionMode):
             raise CannotShare("it looks up an embedding that it does not have")  # that would end a GPU's process
         if name == "set_grad_enabled":
             return function(*args, **kwargs)
-        with torch.no_grad():  # whatever mode the model sees: a graph would keep activations and weights alive
+        if not args and "input" in kwargs:
+            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
+        # A graph would keep activations and weights alive, so only a model that asks for its own gradients gets one.
+        hides_graph = self._grad_mode and internals.transform_depth() == self._transform_depth
+        with torch.no_grad() if hides_graph else contextlib.nullcontext():
             result = function(*args, **kwargs)
+        with torch.no_grad():
             if "empty" in name and type(result) is Tensor:  # or two runs would differ in memory that nothing reads
                 result.zero_()
             if self._listener is not None and name != "get":

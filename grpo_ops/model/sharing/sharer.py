@@ -51,8 +51,9 @@ class Sharer:
     @untraced
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_compiling, self.was_called = dynamo_is_active(), True
+        attempt = None
         while True:
-            attempt = _attempt(self, forward, args, kwargs, is_compiling)
+            attempt = _attempt(self, forward, args, kwargs, is_compiling, attempt)
             try:
                 with attempt.entered:
                     output = forward(*args, **kwargs)
@@ -64,8 +65,12 @@ class Sharer:
 
 
 @without_dynamo
-def _attempt(sharer: Sharer, forward: Callable[..., Any], args: Any, kwargs: Any, is_compiling: bool) -> "_Attempt":
+def _attempt(
+    sharer: Sharer, forward: Callable[..., Any], args: Any, kwargs: Any, is_compiling: bool, failed: "_Attempt | None"
+) -> "_Attempt":
     attempt = _Attempt(sharer, forward, ModelCall(sharer.model, by_name(sharer.model, args, kwargs)))
+    if failed is not None:  # its form must stay ruled out, even if the model has changed its own modules
+        attempt._body = failed._body
     with contextlib.ExitStack() as stack:
         attempt.outcome = attempt.enter(stack, is_compiling)
         attempt.entered = stack.pop_all()
