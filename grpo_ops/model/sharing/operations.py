@@ -93,7 +93,9 @@ class Operation(NamedTuple):
 
     def combines(self, tokens: int) -> bool:
         """Whether it works along an axis of so many tokens, or of their places with experts."""
-        return any(size % tokens == 0 and 0 < size // tokens <= _MOST_EXPERTS_PER_TOKEN for size in self.axes)
+        has_tokens = any(tokens in shape for shape in _float_shapes(self.result))  # as the sum of each one's experts
+        sizes = self._named_axes if has_tokens else self.axes
+        return any(size % tokens == 0 and 0 < size // tokens <= _MOST_EXPERTS_PER_TOKEN for size in sizes)
 
 
 def _float_shapes(nested: Any) -> list[torch.Size]:
