@@ -81,7 +81,8 @@ def without_targets(
 
 @triton.jit
 def load_floor(floor_ptr: tl.tensor, has_floor: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(floor_ptr + rows, mask=live & (has_floor != 0), other=LOWEST)
+    # Not in the mask: the interpreter of Triton 3.9 turns a scalar comparison into integers when it broadcasts it.
+    return tl.where(has_floor != 0, tl.load(floor_ptr + rows, mask=live, other=LOWEST), LOWEST)
 
 
 @triton.jit

@@ -188,7 +188,7 @@ def gemm_kernel(
     tl.store(partials_ptrs + blocks, total, mask=live)
     tl.store(partials_ptrs + 2 * blocks, moment, mask=live)
     # A mask, since under a branch the softcap's slope would keep a second block of registers alive.
-    wanted = live & (keep == KEEP_PROBABILITIES)
+    wanted = rows < tl.where(keep == KEEP_PROBABILITIES, count, 0)
     probabilities = times_slope(powers, scaled, row_scale, softcap)
     _store_in_strips(probabilities_ptr, rows, wanted, first_column, stride, probabilities)
 
