@@ -73,6 +73,7 @@ SHRINK = {
     **_each(0, "num_kv_shared_layers num_nextn_predict_layers"),
     **_each(256, "max_position_embeddings n_positions max_seq_len max_target_positions"),
     "is_decoder": True,
+    "use_mamba_kernels": False,  # some releases raise without them
 }
 
 # Non-default values for whatever sits between the hidden states and `.logits`.
