@@ -1,3 +1,4 @@
+import contextlib
 import warnings
 
 import pytest
@@ -30,6 +31,8 @@ from tests.oracles import assert_near, dense_logits, dense_scores, random_case
 from tests.routes import needs_triton
 
 pytestmark = pytest.mark.slow
+
+PLANS_DTENSORS = hasattr(DistributedConfig, "tp_size")  # not in transformers 5.9
 
 
 def _mesh():
@@ -80,6 +83,7 @@ def test_a_sequence_parallel_input_and_an_output_left_as_a_dtensor():
     assert_trains_alike(Trainer(model, 0, 1), reference)
 
 
+@pytest.mark.skipif(not PLANS_DTENSORS, reason="this transformers has no DTensor plans")
 @pytest.mark.parametrize("tied", [False, True])
 @on_ranks(2)
 def test_the_tp_plan_of_transformers(tied, tmp_path):
@@ -92,6 +96,26 @@ def test_the_tp_plan_of_transformers(tied, tmp_path):
     grpo_ops.compile(model, strict=True)
     assert torch.equal(model.generate(prompt, **settings), source.generate(prompt, **settings))
     assert_trains_alike(Trainer(model.train(), 0, 1), Reference(source), vocabulary=212)
+
+
+@pytest.mark.skipif(PLANS_DTENSORS, reason="this transformers has only DTensor plans")
+@pytest.mark.parametrize("head", [{}, {"lm_head": "colwise_gather_output"}], ids=["whole", "gathered"])
+@on_ranks(2)
+def test_a_tp_plan_of_transformers_that_holds_shards_as_ordinary_tensors(head, tmp_path):
+    """Its default leaves the head whole. A split head gathers its logits by itself, which builds them."""
+    source, batch = build(vocabulary=212), batch_of(0, vocabulary=212)
+    source.save_pretrained(tmp_path)
+    dist.barrier()
+    plan = source.tp_plan | head
+    plain, model = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path, tp_plan=plan).train() for _ in range(2))
+    assert len(model.lm_head.weight) == (106 if head else 212)
+    grpo_ops.compile(model, strict=not head)
+    with pytest.warns(UserWarning, match="builds the logits in full") if head else contextlib.nullcontext():
+        loss = logprob_loss(model(batch.ids).logits, batch, batch.mask.sum())
+    expected = handwritten_loss(plain(batch.ids).logits, batch, batch.mask.sum())
+    torch.testing.assert_close(loss, expected)
+    (loss + expected).backward()
+    torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, plain)))
 
 
 @pytest.mark.parametrize(
