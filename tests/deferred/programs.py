@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import grpo_ops
@@ -28,6 +29,9 @@ def in_thread(function, *args):
         with torch.inference_mode(modes[1]), torch.set_grad_enabled(modes[0]):
             return function(*args)
 
+    # Without a GPU, torch 2.11 crashes once the first thread to enter a fake mode has ended. Dynamo enters one.
+    with FakeTensorMode():
+        pass
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(run).result()
 
@@ -99,7 +103,10 @@ def draw(seed, *, traced=False):
     program = Program(tuple(steps), mode=pick.choice(["train"] * 6 + list(MODES)), frozen=pick.random() < 0.3)
     program = replace(program, half=pick.random() < 0.15, reverse=pick.random() < 0.5)
     if traced:
-        return replace(program, backend=pick.choice(["eager", "aot_eager"]), traced=pick.randint(0, len(steps)))
+        backend, inside = pick.choice(["eager", "aot_eager"]), pick.randint(0, len(steps))
+        if torch.__version__ < "2.14" and any(step[1] == "inference" for step in steps[:inside]):
+            backend = "eager"  # in inference mode, 2.11's AOTAutograd cannot view any tensor that was made outside it
+        return replace(program, backend=backend, traced=inside)
     retained = pick.randrange(len(steps)) if pick.random() < 0.1 else None
     return replace(program, hook=pick.choice(list(HOOKS)), threads=pick.random() < 0.2, retained=retained)
 
