@@ -5,7 +5,7 @@ OLDEST := $(VENV)-oldest
 TRAINERS := $(VENV)-trainers
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-quick test-trainers lint peers test-versions test-install
+.PHONY: demo test test-quick test-trainers test-oldest-quick lint peers test-versions test-install
 
 demo: $(VENV)/.demo
 	$(BIN)/grpo-ops demo
@@ -33,10 +33,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The oldest supported versions, in an environment of their own, and then the newest.
+# All tests on the oldest supported versions, in an environment of their own, and then on the newest.
 test-versions: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest $(PYTEST_FLAGS)
 	$(MAKE) test
+
+test-oldest-quick: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest $(PYTEST_FLAGS) -m "not slow" tests/kernels tests/sharing
 
 $(OLDEST)/.installed: pyproject.toml tests/oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
@@ -50,6 +53,11 @@ test-install:
 # Only the benchmarks use these. Their own requirements would replace torch, transformers and TRL.
 peers: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --no-deps liger-kernel==0.8.7 'unsloth-zoo==2026.10.*'
+
+# The tests run on the newest releases, whatever was installed before. A pip that is held to older ones says so.
+$(VENV)/.dev: pyproject.toml tests/newest.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --requirement tests/newest.txt --editable '.[dev]'
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -176,8 +176,21 @@ def profiler_is_running() -> bool:
 
 
 @_serves("trunk_backend")
-def is_compiled(module: torch.nn.Module) -> bool:
-    return module._compiled_call_impl is not None
+def compiled_among(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    return [module for module in modules if module._compiled_call_impl is not None]
+
+
+@_serves("completion_forward")
+def module_parents(model: torch.nn.Module) -> dict[Any, Any]:
+    """Each of `model.modules()`, with its parent. That makes a name for each, and takes several times as long."""
+    parents: dict[Any, Any] = {model: None}
+    pending = [model]
+    for module in pending:
+        for child in module._modules.values():
+            if child is not None and child not in parents:
+                parents[child] = module
+                pending.append(child)
+    return parents
 
 
 @_serves("quantised heads")
@@ -268,6 +281,40 @@ def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> bool:
 
     frame.__init__, reentrant.forward = create_wrapped, staticmethod(forward_wrapped)
     return True
+
+
+# These four have no guard: a failed first-use check says what is missing, and another kernel runs.
+def varlen_flash(**arguments: Any) -> tuple[Tensor, Tensor]:
+    """`varlen_attn` has no grouped heads in torch 2.11, and may pick cuDNN, which is causal from the upper left."""
+    return torch.ops.aten._flash_attention_forward.default(**arguments, return_debug_mask=False)[:2]
+
+
+def varlen_flash_backward(upstream: Tensor, out: Tensor, logsumexp: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
+    seed = upstream.new_empty(2, dtype=torch.uint64)  # only dropout reads it
+    return torch.ops.aten._flash_attention_backward.default(
+        grad_out=upstream, out=out, logsumexp=logsumexp, rng_state=seed, unused=seed, **arguments
+    )
+
+
+def cpu_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+        query, key, value, attn_mask=mask, scale=scale
+    )
+
+
+def cpu_flash_backward(
+    upstream: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+        upstream, query, key, value, out, logsumexp, 0.0, False, attn_mask=mask, scale=scale
+    )
 
 
 def undo_module_compile(module: torch.nn.Module) -> None:

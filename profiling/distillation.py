@@ -26,14 +26,15 @@ BARE, PLAIN = "Bare GEMM", "PyTorch"
 
 
 def by_hand(kind, student, teacher):
-    student, teacher = student.log_softmax(-1), teacher.log_softmax(-1)
+    dtype = torch.promote_types(student.dtype, torch.float32)
+    student, teacher = student.to(dtype).log_softmax(-1), teacher.to(dtype).log_softmax(-1)
     if kind == "reverse_kl":
         return (student.exp() * (student - teacher)).sum(-1)
     mixture = torch.logaddexp(student, teacher) - math.log(2)
     return (student.exp() * (student - mixture) + teacher.exp() * (teacher - mixture)).sum(-1) / 2
 
 
-def contenders(kind, student, teacher):
+def contenders(kind, student, teacher, without):
     """Each one's settings, as functions that give the mean over tokens."""
 
     def on(make, loss):
@@ -68,7 +69,7 @@ def contenders(kind, student, teacher):
     if importlib.util.find_spec("liger_kernel") is not None:
         settings = [(256, True), (64, True), (32, False)]
         found["Liger"] = {f"{rows} rows{', compiled' * on}": partial(liger, rows, on) for rows, on in settings}
-    return found
+    return {name: settings for name, settings in found.items() if name not in without}
 
 
 def gradients(loss, student):
@@ -88,13 +89,17 @@ def measure(kind, trainable, arguments, device):
     shapes = (arguments.tokens, arguments.hidden), (arguments.vocabulary, arguments.hidden)
     teacher = [torch.randn(shape, device=device) * scale for shape, scale in zip(shapes, (1, 0.1), strict=True)]
     student = [each + 0.3 * each.std() * torch.randn_like(each) for each in teacher]
+    student, teacher = ([each.to(getattr(torch, arguments.dtype)) for each in head] for head in (student, teacher))
     rows = slice(8)
     exact = student[0][rows].double().requires_grad_()
     logits = linear(exact, student[1].double()), linear(teacher[0][rows].double(), teacher[1].double())
     (expected,) = torch.autograd.grad(by_hand(kind, *logits).sum() / arguments.tokens, exact)
     student[0].requires_grad_(), student[1].requires_grad_(trainable)
 
-    chosen = {name: fastest(settings, device) for name, settings in contenders(kind, student, teacher).items()}
+    chosen = {
+        name: fastest(settings, device)
+        for name, settings in contenders(kind, student, teacher, arguments.without).items()
+    }
     works = {name: work for name, (_, work) in chosen.items()} | {BARE: bare_products(*student, 1, 1024, 2048)}
     seconds = {
         name: each.median for name, each in time_interleaved(works, device, rounds=arguments.rounds, warmup=0).items()
@@ -109,7 +114,7 @@ def measure(kind, trainable, arguments, device):
             [
                 name,
                 setting,
-                f"{seconds[name]:.2f}",
+                f"{seconds[name]:.3g}",
                 *(f"{each:.2f}" for each in ratios),
                 f"{peak / MIB:,.0f}",
                 f"{error:.0e}",
@@ -123,10 +128,12 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"tokens": 256, "hidden": 896, "vocabulary": 151936, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--output", type=Path, default=RESULT)
     arguments, device = parser.parse_args(argv), default_device()
     parts = [
-        f"""Forward and backward of the mean over tokens, in fp32,
+        f"""Forward and backward of the mean over tokens, in {arguments.dtype},
 with N={arguments.tokens}, H={arguments.hidden}, V={arguments.vocabulary:,}.
 Hardware: {describe_hardware(device)}.
 

@@ -1,4 +1,4 @@
-"""Checks, tests, tuning and the speed benchmark on a GPU, in one command: under 10 minutes, offline, peers optional."""
+"""The whole step, checks, tests, tuning and benchmarks on a GPU: in 10 minutes, offline, with peers optional."""
 
 import argparse
 import json
@@ -16,15 +16,14 @@ from profiling import speed, speed_report
 from profiling.cases import SUITES
 
 _ROOT = Path(__file__).parent.parent
-_TESTS = ["tests/deferred/test_autocast.py", "tests/kernels"]
+_TESTS = ["tests/sharing/test_on_device.py", "tests/deferred/test_autocast.py", "tests/kernels"]
 _GOAL = "bf16-dense-trainable"
-_DEADLINES = {
-    "check": 120,
-    "tests": 330,
-    "tuning": 410,
-    "benchmark": 570,
-}  # seconds from the start; unused time passes on
-_LONGEST_STAGE = 45  # allowed for the benchmark's last stage to end
+_STEPS = {"step with a long prompt": (4096, 512), "step with long completions": (512, 2048)}  # P, T
+# Seconds from the start. Each stage is a process, and is ended then; time that it leaves passes on.
+_DEADLINES = dict(zip(_STEPS, (90, 160), strict=True))
+_DEADLINES |= {"check": 250, "tests": 390, "tuning": 440, "benchmark": 540, "divergence": 585}
+_DIVERGENCE = ["--tokens=4096", "--hidden=2048", "--dtype=bfloat16"]
+_LONGEST_STAGE = 30  # allowed for the benchmark's last stage to end
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,8 @@ def main(argv: list[str] | None = None) -> int:
     folder, environment = arguments.output.resolve(), {**os.environ, "HF_HUB_OFFLINE": "1"}
     folder.mkdir(parents=True, exist_ok=True)
     tuned, results, report = folder / "tuned_gpu.json", folder / "speed_gpu.json", folder / "gpu.md"
-    for earlier in (tuned, results, results.with_suffix(".md"), results.with_suffix(".png")):
+    divergence = folder / "distillation_gpu.md"
+    for earlier in (tuned, divergence, results, results.with_suffix(".md"), results.with_suffix(".png")):
         earlier.unlink(missing_ok=True)
     suite, target = "gpu", ["--device=cuda"]
     if arguments.interpret:
@@ -76,7 +76,13 @@ def main(argv: list[str] | None = None) -> int:
         environment["TRITON_INTERPRET"] = "1"
 
     def step(name: str, seconds_left: float) -> list[str]:
-        if name == "check":  # first, so that even a run that is cut short has checked every route's numbers
+        if name in _STEPS:
+            sizes = [str(size // 128 if arguments.interpret else size) for size in _STEPS[name]]
+            return ["profiling.whole_step", *sizes, *["--model=tiny"] * arguments.interpret]
+        if name == "divergence":
+            sizes = ["--tokens=8", "--hidden=16", "--vocabulary=48"] if arguments.interpret else _DIVERGENCE
+            return ["profiling.distillation", *sizes, "--without", "TRL", "Liger", f"--output={divergence}"]
+        if name == "check":
             return ["grpo_ops", "check", target[0]]
         if name == "tests":
             return ["pytest", "-q", "--tb=short", "-m", "not host_only", *arguments.tests]
@@ -100,14 +106,14 @@ def main(argv: list[str] | None = None) -> int:
 
 def _report(outcomes: dict[str, Outcome], results: Path, interpreted: bool) -> str:
     title = "a CPU, in Triton's interpreter: the times mean nothing" if interpreted else torch.cuda.get_device_name()
-    lines = [f"# Checks, tuning and benchmark on {title}"]
-    if results.exists():  # also what a benchmark that was cut short had finished
-        lines += ["", speed_report.write(json.loads(results.read_text()), results)]
+    lines = [f"# The whole step, checks, tuning and benchmarks on {title}"]
     for name, outcome in outcomes.items():
         tail = "\n".join([f"$ {outcome.command}", *outcome.output.splitlines()[-150:]])
         for folder in (results.parent, _ROOT):
             tail = tail.replace(f"{folder}{os.sep}", "")
         lines += ["", f"## {name.capitalize()}: {outcome.status} in {outcome.seconds:.0f} s", "", "```", tail, "```"]
+        if name == "benchmark" and results.exists():  # also what it had finished, if it was cut short
+            lines += ["", speed_report.write(json.loads(results.read_text()), results)]
     return "\n".join(lines) + "\n"
 
 

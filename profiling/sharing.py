@@ -6,6 +6,7 @@
 import argparse
 import copy
 import functools
+import statistics
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -16,8 +17,7 @@ import torch
 import transformers
 
 import grpo_ops
-from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved
-from grpo_ops.model.sharing.attention import Packing
+from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved, time_once
 from grpo_ops.model.sharing.outcome import listening
 from grpo_ops.trainer.layout import Layout
 from profiling.tables import table
@@ -109,6 +109,60 @@ def speed_rows(arguments, device):
         ]
 
 
+def kept_for_backward(model, prompt, completion):
+    """The bytes that autograd saves for a group, and for one row of as many tokens as the group has distinct ones."""
+
+    def kept(prompts, tokens):
+        storages = {}
+
+        def note(saved):
+            storages[saved.untyped_storage().data_ptr()] = saved.untyped_storage()
+            return saved
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            grpo_ops.completion_forward(model, prompts, tokens)
+        weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+        return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+    prompts = torch.randint(model.config.vocab_size, (1, prompt), device=model.device)
+    tokens = torch.randint(model.config.vocab_size, (GROUP, completion), device=model.device)
+    return kept(prompts.expand(GROUP, -1), tokens), kept(prompts, tokens.view(1, -1))
+
+
+def memory_rows(arguments, device):
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=arguments.layers, **SMOLLM2)
+    model = transformers.LlamaForCausalLM(config).to(device).train()
+    for checkpointing in "Off", "On":
+        if checkpointing == "On":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        for prompt, completion in (2048, 128), (1024, 512):
+            group, row = (each / MIB for each in kept_for_backward(model, prompt, completion))
+            yield [f"{prompt:,}, all {completion}", checkpointing, f"{group:,.0f}", f"{row:,.0f}", f"{group / row:.2f}"]
+
+
+def host_rows(arguments, device):
+    sizes = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2, num_key_value_heads=1, head_dim=8)
+    for tuning in "Full", "LoRA":
+        model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(vocab_size=100, num_hidden_layers=36, **sizes))
+        trunk, batch = model.model, (torch.randint(100, (1, 12)).expand(GROUP, -1), torch.randint(100, (GROUP, 4)))
+        if tuning == "LoRA":
+            model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+        model.train().gradient_checkpointing_enable()
+        marks, samples = [], {False: [], None: []}
+
+        def timed(*args, trunk=trunk, marks=marks, **kwargs):
+            start = time.perf_counter()
+            output = type(trunk).forward(trunk, *args, **kwargs)
+            marks.append(time.perf_counter() - start)
+            return output
+
+        trunk.forward = timed
+        for share in [False, None] * (1 + 3 * arguments.rounds):
+            call = functools.partial(grpo_ops.completion_forward, grpo_ops.compile(model, share_prefixes=share), *batch)
+            samples[share].append(time_once(call, torch.device("cpu")) - marks[-1])
+        yield [tuning, *(f"{1e3 * statistics.median(each[1:]):.1f}" for each in samples.values())]
+
+
 def planning_rows(arguments, device):
     for rows, width in [
         (arguments.planned_rows // shrink, 32_768 // narrow) for shrink, narrow in ((4, 4), (1, 4), (1, 1))
@@ -118,8 +172,7 @@ def planning_rows(arguments, device):
         mask = torch.arange(width, device=device) < torch.randint(width // 2 + 1, width + 1, (rows, 1), device=device)
         start = time.perf_counter()
         tree = Layout.of(mask[:, : width // 2], mask[:, width // 2 :], ids=ids).tree
-        boxes = Packing(tree).boxes
-        int(tree.index[-1, -1] + boxes.results[-1])
+        int(tree.index[-1, -1] + tree.for_attention().paths[-1])
         seconds = time.perf_counter() - start
         yield [f"{rows:,} x {width:,}", f"{seconds:.2f}", f"{1e9 * seconds / ids.numel():.0f}"]
 
@@ -166,10 +219,13 @@ def ratio_rows(arguments, device):
             yield [name, "Off" if share is False else "On", f"{len(new):,}", mean, most, *clipped, error]
 
 
+PARTS = {"speed": speed_rows, "memory": memory_rows, "host": host_rows, "planning": planning_rows, "ratios": ratio_rows}
+
+
 def page(arguments):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     sections = {}
-    for name, rows in {"speed": speed_rows, "planning": planning_rows, "ratios": ratio_rows}.items():
+    for name, rows in PARTS.items():
         torch.manual_seed(0)
         sections[name] = (
             [print(row, flush=True) or row for row in rows(arguments, device)] if name in arguments.parts else []
@@ -192,6 +248,21 @@ last three columns all run the plain batch.
 
 {table(speed, sections["speed"])}
 
+## Kept for the backward pass
+
+The MiB that autograd saves beyond the weights, in the same model with all weights trained: for a group of {GROUP}, and
+for one ordinary row of as many tokens as the group has distinct ones. The difference is the head's input, which keeps
+the batch's shape and does not grow with the number of layers.
+
+{table(["Prompt, completions", "Checkpointing", "Group", "One row", "Ratio"], sections["memory"])}
+
+## Host time
+
+The milliseconds that `completion_forward` spends outside the trunk of a 36-layer Qwen3 with checkpointing, at sizes so
+small that arithmetic does not count. Most go to seeing that the model has not changed since the probe.
+
+{table(["Tuning", "Sharing off", "Shared"], sections["host"])}
+
 ## Planning
 
 Laying out shuffled groups, finding their tree and building the packed form's indices, once.
@@ -211,7 +282,7 @@ mean distance from its log-probs in fp32. A single row has nothing to share, and
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["speed", "planning", "ratios"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=7)

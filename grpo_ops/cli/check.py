@@ -11,6 +11,7 @@ from torch import Tensor
 
 import grpo_ops
 from grpo_ops.cli.support import CommandError, default_device
+from grpo_ops.kernels.attention import kernel_choice
 from grpo_ops.kernels.choice import decide, obstacle
 from grpo_ops.kernels.head import Head
 
@@ -21,6 +22,7 @@ _SCORE_TOLERANCE = 5e-5  # scores are fp32 for every dtype
 _TEMPERATURE = 0.7
 _SMALL_HEADS = (192, 512, None), (83, 301, 20.0)  # H, V, softcap. Aligned and odd sizes compile to different code.
 _LARGE_HEAD = 256, 32001, None  # enough weights for `auto` to time the routes
+_ATTENTION_HEAD = 128
 _Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor]  # hidden, weight, bias, tokens, mask, advantages
 
 
@@ -51,8 +53,26 @@ def run(arguments: argparse.Namespace) -> int:
     print(
         "\nWorst errors over several heads and losses: absolute for scores, relative for gradients.", *notes, sep="\n"
     )
+    failed |= not _check_attention(device)
     print("Some checks FAILED." if failed else "All checks passed.")
     return int(failed)
+
+
+def _check_attention(device: torch.device) -> bool:
+    print(f"\n| attention | dtype | {' | '.join(kernel_choice.CHECKED)} | result |\n|{' --- |' * 7}")
+    faults = []
+    for dtype in _DTYPES:
+        name = str(dtype).removeprefix("torch.")
+        for kernel in kernel_choice.candidates(device, dtype, _ATTENTION_HEAD):
+            try:
+                errors = kernel_choice.check_kernel(kernel, device, dtype, _ATTENTION_HEAD)
+                cells = [*(f"{error:.1e}" for error in errors.values()), "ok"]
+            except Exception as error:
+                faults.append(f"{kernel.name} in {name} raised {type(error).__name__}: {error}")
+                cells = [*"----", "FAILED"]
+            print(f"| {kernel.name} | {name} | {' | '.join(cells)} |", flush=True)
+    print("\nWorst errors of attention over shared prefixes, beside the largest entry.", *faults, sep="\n")
+    return not faults
 
 
 def _device(name: str | None) -> torch.device:

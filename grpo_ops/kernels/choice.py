@@ -6,7 +6,6 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +16,6 @@ from grpo_ops.kernels.head import Head
 from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.kernels.route import Route
 from grpo_ops.kernels.torch_route import TorchRoute
-
-_REPORT = "Please report this with the output of `grpo-ops check`."
 
 
 @dataclass
@@ -124,7 +121,7 @@ def _ranked(routes: list[Route], head: Head, options: KernelOptions, decision: D
     """Those that are right at this head's hidden size, the fastest first."""
     working = []
     for route in routes:
-        if (fault := _fault_in(race.check_like, route, head, options)) is None:
+        if (fault := first_use.fault_in(race.check_like, route, head, options)) is None:
             working.append(route)
         else:
             decision.faults.append(f"The route {route} failed at this head's size on {head.device}: {fault}")
@@ -148,7 +145,7 @@ def _variants(name: str, device: torch.device, dtype: torch.dtype, softcap: bool
             importlib.import_module("grpo_ops.kernels.triton.triton_routes").variants(name, device, dtype, softcap)
         )
 
-    if fault := _fault_in(load):
+    if fault := first_use.fault_in(load):
         decision.faults.append(f"The route {name!r} cannot be loaded on {device}: {fault}")
     return routes
 
@@ -158,30 +155,20 @@ def _passes(
 ) -> bool:
     key = check, route, device, dtype
     if key not in _verdicts:
-        _verdicts[key] = _fault_in(*key)
+        _verdicts[key] = first_use.fault_in(*key)
     if fault := _verdicts[key]:
         decision.faults.append(f"The route {route} failed its first-use check on {device} in {dtype}: {fault}")
     return fault is None
 
 
-def _fault_in(work: Callable[..., None], *arguments: Any) -> str | None:
-    try:
-        work(*arguments)
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernels
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    return None
-
-
 def _follow(decision: Decision, requested: str) -> Route:
     if decision.route is None and requested != "auto":
-        raise RuntimeError(f"KernelOptions.route is {requested!r}. {'. '.join(decision.faults)}. {_REPORT}")
+        raise RuntimeError(f"KernelOptions.route is {requested!r}. {'. '.join(decision.faults)}. {first_use.REPORT}")
     route = decision.route or TorchRoute()
     with _lock:
         news = [fault for fault in decision.faults if fault not in _warned]
         _warned.update(news)
     if news:
         instead = "The slower PyTorch sweep" if decision.route is None else f"The route {route}"
-        warnings.warn(f"{'. '.join(news)}. {instead} runs. {_REPORT}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"{'. '.join(news)}. {instead} runs. {first_use.REPORT}", RuntimeWarning, stacklevel=2)
     return route

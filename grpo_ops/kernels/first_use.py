@@ -1,7 +1,9 @@
 """Compares a route with the PyTorch sweep in fp64, on small problems that reach each of the kernels' branches."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,12 +14,23 @@ from grpo_ops.kernels.route import Block, Keep, Route, Sums
 from grpo_ops.kernels.torch_route import TorchRoute
 from grpo_ops.kernels.workspace import Workspace
 
+REPORT = "Please report this with the output of `grpo-ops check`."
 _CPU = torch.device("cpu")
 _FP32_TOLERANCE = 2e-4  # logits reach 300 here, where fp32 has steps of 3e-5
 
 
 class MismatchError(Exception):
     pass
+
+
+def fault_in(work: Callable[..., object], *arguments: Any) -> str | None:
+    try:
+        work(*arguments)
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the kernels
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 def check_route(route: Route, device: torch.device, dtype: torch.dtype) -> None:

@@ -62,7 +62,8 @@ def compile(
     state.enabled, state.options, state.policy.strict = True, encode(options), strict
     state.share_prefixes = share_prefixes
     _restore_blocks(state)
-    state.compiled_blocks = [block for block in blocks if not internals.is_compiled(block)]
+    compiled_by_user = internals.compiled_among(blocks)
+    state.compiled_blocks = [block for block in blocks if block not in compiled_by_user]
     for block in state.compiled_blocks:
         block.compile(backend=trunk_backend)
     return model

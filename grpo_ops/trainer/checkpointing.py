@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from grpo_ops._torch_internals import module_parents
+
 _EMBEDDINGS = (nn.Embedding, nn.Conv2d, nn.Conv3d)  # of tokens, and of image patches
 
 
@@ -20,24 +22,21 @@ def gradients_through_checkpoints(model: nn.Module) -> Iterator[None]:
 
 def _frozen_embeddings_before_adapters(model: nn.Module) -> Iterator[nn.Module]:
     """Leaves out those of a tower in which nothing trains, or backward would run through it for nothing."""
-    modules = dict(model.named_modules())
-    towers = {
-        parent
-        for name, module in modules.items()
-        if module.training and vars(module).get("gradient_checkpointing")
-        for parent in _lineage(name)
-    }
-    for name, module in modules.items() if towers else ():
+    parents = module_parents(model)
+    checkpointed = [module for module in parents if vars(module).get("gradient_checkpointing") and module.training]
+    towers = {parent for module in checkpointed for parent in _lineage(module, parents)}
+    for module in parents if towers else ():
         if isinstance(module, _EMBEDDINGS) and not _trains(module):
-            tower = next(parent for parent in _lineage(name) if parent in towers)
-            if _trains(modules[tower]):
+            tower = next(parent for parent in _lineage(module, parents) if parent in towers)
+            if _trains(tower):
                 yield module
 
 
-def _lineage(name: str) -> list[str]:
-    """`a.b`, then `a`, then the model itself."""
-    parts = name.split(".")
-    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+def _lineage(module: nn.Module | None, parents: dict[nn.Module, nn.Module | None]) -> Iterator[nn.Module]:
+    """From the module itself up to the model."""
+    while module is not None:
+        yield module
+        module = parents[module]
 
 
 def _trains(module: nn.Module) -> bool:

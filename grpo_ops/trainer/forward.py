@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from grpo_ops import _validation as validation
+from grpo_ops._modes import autocast_dtype
 from grpo_ops._nested import map_nested
 from grpo_ops._settings import encode
 from grpo_ops.deferred.reporting import Reporter
 from grpo_ops.distributed.wrappers import unwrapped
+from grpo_ops.kernels.attention.sdpa import has_flash
 from grpo_ops.model.compile import policy_within
 from grpo_ops.model.interception import ForwardPass, intercepting
 from grpo_ops.model.overrides import State, is_overridden, state_within
@@ -92,7 +94,7 @@ def forward_in_layout(
     if "use_cache" in parameters or takes_any:
         inputs.setdefault("use_cache", False)
     is_required = "attention_mask" in parameters and parameters["attention_mask"].default is inspect.Parameter.empty
-    if ("attention_mask" in parameters or takes_any) and (is_required or _needs_mask(base, inputs)):
+    if ("attention_mask" in parameters or takes_any) and (is_required or _needs_mask(base, inputs, input_ids.device)):
         inputs["attention_mask"] = layout.attention_mask
     by_name = "input_ids" in parameters or [each.kind for each in parameters.values()][1:] == [
         inspect.Parameter.VAR_KEYWORD
@@ -132,8 +134,11 @@ def _mask_for(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
     return mask.to(ids.device)
 
 
-def _needs_mask(model: nn.Module, inputs: dict[str, Any]) -> bool:
+def _needs_mask(model: nn.Module, inputs: dict[str, Any], device: torch.device) -> bool:
     """Without a mask, attention takes its fastest kernel. Padding on the right is invisible to causal attention."""
+    # Up to torch 2.13, grouped heads without a mask or flash fall to the math kernel, which builds all scores.
+    if device.type == "cuda" and not has_flash(device, autocast_dtype(device) or getattr(model, "dtype", None)):
+        return True
     config = text_config(model)
     # A router's balancing loss would count the padding. Other inputs may make attention look ahead, as images do.
     has_other_inputs = any(value is not None and value is not False for value in inputs.values())

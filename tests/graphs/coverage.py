@@ -1,6 +1,7 @@
 """Checks one architecture against its own uncompiled numbers, and gives its row of the coverage table."""
 
 from collections import Counter
+from pathlib import Path
 
 import transformers
 
@@ -10,7 +11,10 @@ from tests.sharing import groups
 from tests.support import assert_same_scores, score
 
 NOT_BUILT = "no tiny model runs"
-TITLE = f"# Architectures of transformers {'.'.join(transformers.__version__.split('.')[:2])}"
+RELEASE = ".".join(transformers.__version__.split(".")[:2])
+TITLE = f"# Architectures of transformers {RELEASE}"
+IS_OLDEST = f"transformers=={RELEASE}.*" in (Path(__file__).parents[1] / "oldest.txt").read_text()
+FILE = "coverage_oldest.md" if IS_OLDEST else "coverage.md"
 
 
 def row(model_type, *, may_fail):
@@ -34,7 +38,8 @@ def sharing(model_type):
     """Raises unless the form that is taken gives the plain batch's log-probs and gradients."""
     model, inputs = groups.build(model_type)
     outcome = groups.form_taken(model, groups.rows_for(inputs))
-    return outcome.form if outcome.why is None else f"{outcome.form}: {outcome.why}"
+    form = outcome.form + {"packed": ", boxes" if outcome.why_boxes else ", op"}.get(outcome.form, "")
+    return ": ".join(filter(None, [form, outcome.why or outcome.why_boxes]))
 
 
 def table(rows):
@@ -45,12 +50,13 @@ def table(rows):
         "`strict=True`. Their log-probs and gradients are within 1e-5 of the uncompiled model's, in fp32.\n"
         f"For the other {len(rows) - len(built)}, the uncompiled tiny model itself does not build or train.\n"
         "\n"
-        f"With shared prefixes, {forms['packed']} run packed, {forms['token-wise']} token-wise and "
-        f"{forms['plain']} plain. Each is within 2e-5 of its own\n"
-        "log-probs with sharing off, and 1e-4 of its gradient, on shuffled groups with a nested branch and prompts\n"
-        "longer than its window. A real checkpoint may have other kinds of layer than the tiny one: ask `explain`.\n"
+        f"With shared prefixes, {forms['packed, op']} run packed on the attention op, {forms['packed, boxes']} packed "
+        f"with attention in boxes, {forms['token-wise']} token-wise and\n{forms['plain']} plain. "
+        "Each is within 2e-5 of its own log-probs with sharing off, and 1e-4 of its gradient, on shuffled groups\n"
+        "with a nested branch and prompts longer than its window. A real checkpoint may have other kinds of layer\n"
+        "than the tiny one: ask `explain`.\n"
         "\n"
-        "`python -m tests.graphs.regenerate` writes this file."
+        "`python -m tests.graphs.regenerate` writes this file, with this release of transformers installed."
     )
     header = "| Architecture | Head | Result | Shared prefixes |", "|---|---|---|---|"
     return "\n".join([TITLE, "", introduction, "", *header, *rows, ""])

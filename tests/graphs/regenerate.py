@@ -13,10 +13,9 @@ from tests.graphs import coverage, heads
 FOLDER = Path(__file__).parents[2] / "graphs"
 
 
-def main():
+def draw_heads():
     if shutil.which("dot") is None:
         sys.exit("Graphviz's dot is not on the PATH")
-    transformers.logging.set_verbosity_error()
     for name in heads.HEADS:
         report = heads.report(name)
         drawn = subprocess.run(
@@ -24,9 +23,14 @@ def main():
         )
         (FOLDER / f"{name}.txt").write_text(f"{report}\n")
         (FOLDER / f"{name}.svg").write_text(f"{drawn.stdout}{heads.stamp(report)}\n")
-    (FOLDER / "coverage.md").write_text(
-        coverage.table([coverage.row(name, may_fail=True) for name in tiny_models.model_types()])
-    )
+
+
+def main():
+    transformers.logging.set_verbosity_error()
+    if not coverage.IS_OLDEST:
+        draw_heads()
+    rows = [coverage.row(name, may_fail=True) for name in tiny_models.model_types()]
+    (FOLDER / coverage.FILE).write_text(coverage.table(rows))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """Every architecture is deferred and right, and the files in graphs/ say what is true today."""
 
+from collections import Counter
+
 import pytest
 
 from tests import tiny_models
 from tests.graphs import coverage, heads
 from tests.graphs.regenerate import FOLDER
 
-TABLE = (FOLDER / "coverage.md").read_text()
+TABLE = (FOLDER / coverage.FILE).read_text()
 ROWS = {line.split("|")[1].strip(): line for line in TABLE.splitlines() if line.startswith("| ")}
 STALE = "out of date: run python -m tests.graphs.regenerate"
 same_transformers = TABLE.startswith(coverage.TITLE + "\n")
@@ -31,10 +33,12 @@ def test_table_lists_these_architectures_and_no_others():
 
 
 def test_nearly_all_share_prefixes():
-    assert sum("| packed" in row or "| token-wise" in row for row in ROWS.values()) >= 170
+    forms = Counter(row.split("|")[-2].split(":")[0].strip() for row in ROWS.values() if "deferred and right" in row)
+    assert forms["plain"] <= 4
+    assert forms["packed, op"] >= forms.total() / 2
 
 
-@needs_same_transformers
+@pytest.mark.skipif(coverage.IS_OLDEST or not same_transformers, reason="the pictures are of another transformers")
 @pytest.mark.parametrize("name", heads.HEADS)
 def test_graphs_are_current(name):
     report = heads.report(name)

@@ -10,9 +10,10 @@ from PIL import Image
 import grpo_ops
 from grpo_ops.cli import demo
 from grpo_ops.cli.demo_task import Task
+from grpo_ops.model.sharing.outcome import listening
 from tests.oracles import relative_error
 from tests.routes import DEVICE, every_triton_route
-from tests.support import score
+from tests.support import dense_logprobs, score
 
 pytestmark = pytest.mark.slow
 
@@ -46,21 +47,29 @@ def test_smollm2():
 
 
 @every_triton_route
-def test_a_step_of_the_demo_on_a_triton_route_gives_the_pytorch_route_s_gradient(route):
+def test_a_shared_step_on_a_triton_route_gives_the_plain_model_s_gradient(route):
     load(transformers.AutoConfig, TEXT)
     model, tokenizer = demo.load(TEXT, DEVICE, torch.float32)
     task = Task("Ben is a baker and lives in Oslo.", "baker", "Oslo")
     rollout = demo.roll_out(model, tokenizer, [task], demo.GROUP_SIZE)
     rollout.rewards.copy_(torch.arange(demo.GROUP_SIZE) % 3)  # an untrained model may earn nothing at all
-    gradients = {}
-    for name in ("torch", route):
-        grpo_ops.compile(model, strict=True, options=grpo_ops.KernelOptions(route=name))
+    tokens, mask, gradients = rollout.completion_ids, rollout.completion_mask, []
 
-        def note(name=name):
-            gradients[name] = {key: value.grad for key, value in model.named_parameters() if value.requires_grad}
+    def note():
+        gradients.append({key: value.grad for key, value in model.named_parameters() if value.requires_grad})
 
+    logits = model(input_ids=torch.cat([rollout.prompt_ids, tokens], 1), logits_to_keep=tokens.shape[1] + 1).logits
+    advantages = (rollout.rewards - rollout.rewards.mean()) / (rollout.rewards.std() + 1e-4)
+    (-(dense_logprobs(logits[:, :-1], tokens) * advantages[:, None])[mask].mean()).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    note()
+    model.zero_grad()
+
+    grpo_ops.compile(model, strict=True, options=grpo_ops.KernelOptions(route=route))
+    with listening() as outcomes:
         demo.train_step(model, SimpleNamespace(step=note, zero_grad=model.zero_grad), rollout)
-    print(f"{route}: {(error := relative_error(gradients[route], gradients['torch'])):.1e}")
+    assert [(each.form, each.why_boxes) for each in outcomes] == [("packed", None)]
+    print(f"{route}: {(error := relative_error(gradients[1], gradients[0])):.1e}")
     assert 0 < error < 1e-3
 
 

@@ -1,14 +1,19 @@
+import contextlib
+import importlib
+import io
 import json
 import os
 
 import pytest
 import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 import grpo_ops
 from grpo_ops import cli
 from grpo_ops.cli import check
 from grpo_ops.cli.workload import Workload, bare_products
-from profiling import gpu, peers, speed, speed_report
+from profiling import gpu, peers, speed, speed_report, whole_step
 from profiling.cases import SUITES
 from tests.observe import cpu_work
 from tests.routes import DEVICE, needs_triton
@@ -95,8 +100,9 @@ def test_the_gpu_command_in_the_interpreter(tmp_path, monkeypatch):
         module, *flags = arguments
         if module == "pytest":
             return run_step(arguments, seconds, environment)
-        assert not (cli.main if module == "grpo_ops" else speed.main)(flags)
-        return gpu.Outcome(module, "passed", 0, "")
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            assert not (cli if module == "grpo_ops" else importlib.import_module(module)).main(flags)
+        return gpu.Outcome(module, "passed", 0, printed.getvalue())
 
     run_step, tests = gpu.run_step, tmp_path / "test_some.py"
     tests.write_text("import pytest\ndef test_runs(): pass\n@pytest.mark.host_only\ndef test_is_left_out(): 1 / 0\n")
@@ -111,6 +117,9 @@ def test_the_gpu_command_in_the_interpreter(tmp_path, monkeypatch):
     assert "1 passed, 1 deselected" in report
     assert "the times mean nothing" in report
     assert "| bf16-dense-trainable |" in report
+    assert report.index("packed: the trunk runs") < report.index("times its FLOPs") < report.index("All checks passed")
+    assert report.count("| Shared |") == 2
+    assert "| `divergence` |" in report
     results = json.loads((tmp_path / "speed_gpu.json").read_text())
     assert results["route"] == "triton"
     assert "seconds" in results["cases"]["bf16-dense-trainable"]["contenders"][peers.TUNED]
@@ -123,8 +132,22 @@ def test_the_gpu_command_runs_the_kernels_tests_but_compiles_for_no_other_card(t
     monkeypatch.undo()
     (command,) = (step for step in steps if step[0] == "pytest")
     collected = gpu.run_step([*command, "--collect-only"], 300, dict(os.environ)).output
-    assert "test_routes.py" in collected
+    assert len(steps) == len(gpu._DEADLINES)  # though each has failed
+    assert all(name in collected for name in ("test_routes.py", "test_attention.py", "test_on_device.py"))
     assert "test_compilation.py" not in collected
+
+
+def test_the_whole_step_s_flops_are_those_that_torch_counts():
+    config = transformers.Qwen3Config(num_attention_heads=16, num_key_value_heads=8, **whole_step.MODELS["tiny"])
+    model, ids = transformers.Qwen3ForCausalLM(config).train(), torch.randint(96, (whole_step.GROUP, 30))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with FlopCounterMode(display=False) as counter:
+        model(ids, use_cache=False, logits_to_keep=10).logits.sum().backward()
+    attention = 18 * whole_step.GROUP * 30**2 / 2 * 16 * 8 * 2
+    assert (
+        whole_step.flops(model, 20, 10, whole_step.GROUP) - attention
+        == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    )
 
 
 def test_a_step_that_fails_or_overruns_is_reported():

@@ -3,6 +3,7 @@
 import torch
 
 import grpo_ops
+from grpo_ops.model.sharing import attention
 from grpo_ops.model.sharing.outcome import listening
 from tests import tiny_models
 from tests.trainer.alone import Rows, logprobs_together, take_gradients
@@ -29,6 +30,11 @@ def build(model_type, **overrides):
         if "projector" in name and parameter.ndim == 2 and not parameter.any():  # it would hide the images
             torch.nn.init.normal_(parameter, std=0.1)
     return model, inputs
+
+
+def force_boxes(monkeypatch):
+    """Every model passes this option."""
+    monkeypatch.setattr(attention, "_BEYOND_THE_OP", ["scaling"])
 
 
 def grouped_rows(seed=0, scale=1):

@@ -1,6 +1,7 @@
 """What the probe and the rules around it refuse. `form_taken` also shows that the numbers are then right."""
 
 import copy
+import dataclasses
 import gc
 import itertools
 import random
@@ -14,9 +15,10 @@ from torch import nn
 from transformers.integrations.neftune import activate_neftune
 
 import grpo_ops
+from grpo_ops.kernels.attention.segments import Attention
 from grpo_ops.model.sharing import attention, forms, verdicts
 from grpo_ops.model.sharing.outcome import listening
-from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, step
+from tests.sharing.groups import assert_same_step, build, force_boxes, form_taken, grouped_rows, step
 from tests.sharing.test_forms import with_lora
 from tests.trainer.alone import Rows, logprobs_together, take_gradients
 
@@ -41,6 +43,7 @@ def _with_masks(change):
             distance = torch.arange(0, box.end)[box.start :, None] - torch.arange(0, box.end)
             return change(distance, box)[None, None]
 
+        force_boxes(monkeypatch)
         monkeypatch.setattr(attention.PackedMask, "_of", faulty)
 
     return inject
@@ -53,7 +56,20 @@ def keys_of_a_sibling(monkeypatch):
         parts = cut(heads, index, shapes)
         return [part.roll(1, 0) for part in parts] if len(index) > heads.shape[2] else parts
 
+    force_boxes(monkeypatch)
     monkeypatch.setattr(attention, "_cut", faulty)
+
+
+def _with_op_arguments(change):
+    def inject(monkeypatch):
+        op = attention.tree_attention
+        monkeypatch.setattr(attention, "tree_attention", lambda *arguments: op(*change(Attention(*arguments))))
+
+    return inject
+
+
+def paths_shifted(given):
+    return given._replace(segments=dataclasses.replace(given.segments, paths=given.segments.paths.roll(1)))
 
 
 FAULTS = {
@@ -63,6 +79,8 @@ FAULTS = {
     "the prefix is lost": _with_masks(lambda distance, box: (distance >= 0) & (distance[:1] <= 0)),
     "one key ahead": _with_masks(lambda distance, box: distance >= -1),
     "the window is lost": _with_masks(lambda distance, box: distance >= 0),
+    "the op's paths are shifted": _with_op_arguments(paths_shifted),
+    "the op's window is lost": _with_op_arguments(lambda given: given._replace(window=None)),
 }
 
 

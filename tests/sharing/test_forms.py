@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import grpo_ops
 from grpo_ops.model.sharing.outcome import listening
 from tests import tiny_models
-from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, rows_with_images, step
+from tests.sharing.groups import assert_same_step, build, force_boxes, form_taken, grouped_rows, rows_with_images, step
 from tests.trainer.alone import Rows, assert_as_if_alone, logprobs_together, take_gradients, text_rows
 
 FORMS = {"mistral": "packed", "lfm2": "token-wise"}
@@ -138,19 +138,34 @@ def test_trunk_backend_does_not_compile_again_for_each_tree(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("what", ["model", "blocks"])
-def test_the_user_s_own_torch_compile_keeps_its_graphs_whole(what):
-    (model, _), batch = build("llama"), grouped_rows().batch()
-    expected = step(grpo_ops.compile(copy.deepcopy(model), share_prefixes=False), batch)
+@pytest.mark.parametrize(("attention", "form"), [("sdpa", "packed"), ("eager", "token-wise")])
+def test_the_user_s_own_torch_compile_keeps_its_graphs_whole(what, attention, form):
+    model, graphs, counts = build("mistral", attn_implementation=attention)[0].train(), [], []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    plain = grpo_ops.compile(copy.deepcopy(model), share_prefixes=False)
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
     torch.compiler.reset()
     for block in model.model.layers if what == "blocks" else ():
-        block.compile(backend="eager", fullgraph=True)
-    ours = step(torch.compile(model, backend="eager") if what == "model" else model, batch)
-    assert_same_step(ours, expected)
-    assert ours[2].form == "token-wise"
-    assert "torch.compile" in ours[2].why
+        block.compile(backend=backend, fullgraph=True)
+    compiled = torch.compile(model, backend=backend) if what == "model" else model
+    for scale in (1, 2, 3):
+        batch = grouped_rows(scale, scale).batch()
+        assert_same_step(ours := step(compiled, batch), step(plain, batch))
+        assert ours[2].form == form
+        counts.append(len(graphs))
+    assert counts[1] == counts[2]
+    if form == "packed":
+        assert any("tree_attention" in graph and "silu" in graph for graph in graphs)
+    else:
+        assert "torch.compile" in ours[2].why
 
 
-def test_flash_attention_gets_each_box_with_its_window(monkeypatch):
+@pytest.mark.parametrize("in_boxes", [False, True])
+def test_flash_attention_with_its_window(in_boxes, monkeypatch):
     """transformers' own code, down to a dense stand-in for the kernel, which is causal from the lower right."""
     from transformers import modeling_flash_attention_utils as flash
 
@@ -165,12 +180,14 @@ def test_flash_attention_gets_each_box_with_its_window(monkeypatch):
         monkeypatch.setattr(flash, name, kernel)
     monkeypatch.setattr(flash, "_process_flash_kwargs_fn", flash._lazy_define_process_function(kernel))
     monkeypatch.setattr(flash, "_loaded_implementation", "flash_attention_2")
+    if in_boxes:
+        force_boxes(monkeypatch)
     model, _ = build("mistral")
     oracle = copy.deepcopy(model)
     model.config._attn_implementation_internal = "flash_attention_2"
     with listening() as outcomes:
         assert_as_if_alone(model, grouped_rows(scale=8), oracle=oracle)
-    assert outcomes[0].form == "packed"
+    assert (outcomes[0].form, bool(outcomes[0].why_boxes)) == ("packed", in_boxes)
 
 
 @pytest.mark.parametrize(("model_type", "form"), [("mixtral", "packed"), ("jamba", "token-wise")])

@@ -48,6 +48,20 @@ def test_each_token_is_a_query_whose_keys_are_its_prefix(rows, exact):
         assert [prefixes[key] for key in queries[place]] == [prefix[: at + 1] for at in range(len(prefix))]
 
 
+@settings(max_examples=100)
+@given(ROWS)
+def test_each_token_is_in_a_segment_whose_path_is_its_prefix(rows):
+    tree = tree_of(rows)
+    prefixes, segments, paths = prefixes_by_token(rows, tree), tree.for_attention(), []
+    assert torch.equal(segments.offsets, segments.host_offsets)
+    for segment in segments:
+        assert (segment.queries.start, segment.query_count > 0) == (len(paths), True)
+        path = segments.paths[segment.path].tolist()
+        paths += [path[: at + 1] for at in range(len(path) - segment.query_count, len(path))]
+    for prefix, path in zip(prefixes, paths, strict=True):
+        assert [prefixes[key] for key in path] == [prefix[: at + 1] for at in range(len(prefix))]
+
+
 class _Waits(TorchFunctionMode):
     """Counts the calls that would wait for a device."""
 

@@ -1,4 +1,4 @@
-"""Attention over a packed row: transformers' own mask and attention functions, called once for each box."""
+"""Attention over a packed row: the op `tree_attention` where that is what the model asks for, and else boxes."""
 
 import contextlib
 import functools
@@ -9,23 +9,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._modes import gemm_dtype
-from grpo_ops._torch_internals import without_dispatch_modes, without_dynamo
+from grpo_ops._modes import gemm_dtype, refuse_forward_mode
+from grpo_ops._torch_internals import transform_depth, without_dispatch_modes, without_dynamo
+from grpo_ops.kernels.attention.sdpa import with_tiled_sdpa
 from grpo_ops.model.sharing.boxes import Box, Boxes
 from grpo_ops.model.sharing.running import CannotShare, SharedPass, thread
 from grpo_ops.model.sharing.tree import Tree, take
+from grpo_ops.ops.schema import teach_flop_counters
+from grpo_ops.ops.tree_attention import tree_attention
 
 _Context = Callable[[], contextlib.AbstractContextManager[Any]]
+# These change the scores. So may any tensor but the positions.
+_BEYOND_THE_OP = "dropout", "softcap", "s_aux", "position_bias"
+_POSITIONS = "position_ids", "cache_position"
 
 
 class Packing(SharedPass):
-    def __init__(self, tree: Tree, *, exact: bool = False) -> None:
+    """`exact` is that of `Boxes`. Code that `is_compiled` cannot record here that it has attended."""
+
+    def __init__(self, tree: Tree, *, exact: bool = False, is_compiled: bool = False) -> None:
         _install()
-        self.count, self.boxes, self.was_used = tree.count, Boxes(tree, exact=exact), False
+        teach_flop_counters()
+        self._tree, self._exact = tree, exact
+        self.count, self.segments, self.was_used = tree.count, tree.for_attention(), is_compiled
+        self.why_boxes = "it runs within torch.func" if transform_depth() else None  # of the first layer that took them
         self.around_trunk: _Context = contextlib.nullcontext  # the probe watches the model's code, and not ours
-        self.around_boxes: _Context = contextlib.nullcontext
+        self.around_our_code: _Context = contextlib.nullcontext
         self.around_attention: _Context = contextlib.nullcontext
         _alive.add(self)
+
+    @functools.cached_property
+    def boxes(self) -> Boxes:
+        with without_dispatch_modes():  # a selective checkpoint would expect these calls in its second run too
+            return Boxes(self._tree, exact=self._exact)
 
 
 _alive: weakref.WeakSet[Packing] = weakref.WeakSet()
@@ -36,15 +52,26 @@ class PackedMask:
 
     @without_dynamo
     def __init__(self, packing: Packing, build: Callable[..., Any], **settings: Any) -> None:
+        from transformers import masking_utils as masking
+
         self._packing, self._build, self._settings = packing, build, settings
         self._masks: dict[tuple[Any, ...], Any] = {}
+        self._window: int | None = settings.get("local_size")
+        causal = masking.causal_mask_function
+        expected = causal if self._window is None else masking.sliding_window_causal_mask_function(self._window)
+        # What the op cannot know from a layer's own arguments is settled here, outside compiled code.
+        self._why_boxes = packing.why_boxes
+        if getattr(build, "__module__", None) != masking.__name__ or not _is_same(
+            settings.get("mask_function"), expected
+        ):
+            self._why_boxes = "its mask is neither causal nor a sliding window"
 
     def _of(self, box: Box, query: Tensor) -> Any:
         """What a prefill in chunks would get. All layers share it."""
         key = box.start, box.end, query.device, gemm_dtype(query, query)
         if key not in self._masks:
             sizes = {"q_offset": box.start, "q_length": box.end - box.start, "kv_length": box.end}
-            with without_dispatch_modes():  # a selective checkpoint would expect these calls in its second run too
+            with without_dispatch_modes():
                 mask = self._build(**self._settings | sizes | {"attention_mask": None})
                 if mask is not None and mask.dtype == torch.bool:  # or SDPA would keep such a copy for each layer
                     mask = torch.zeros_like(mask, dtype=key[-1]).masked_fill_(~mask, -torch.inf)
@@ -52,29 +79,81 @@ class PackedMask:
         return self._masks[key]
 
 
-@without_dynamo
-def _attend_in_boxes(
+def _is_same(first: Any, second: Any) -> bool:
+    """Closures with the same code and the same contents give the same mask at every length, so none need be built."""
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    if not callable(first):
+        return bool(first == second)
+    contents = (tuple(cell.cell_contents for cell in each.__closure__ or ()) for each in (first, second))
+    return first.__code__ is second.__code__ and _is_same(*contents)
+
+
+def _attend_packed(
     attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    packing, boxes = mask._packing, mask._packing.boxes
-    kwargs.pop("position_ids", None)  # flash attention would read them as the ends of sequences
-    if not str(getattr(attend, "__module__", "")).startswith("transformers") or "flex" in attend.__name__:
-        raise CannotShare(f"its attention function, {getattr(attend, '__name__', attend)}, is not one that can be cut")
-    if any((each.ndim, each.shape[0], each.shape[2]) != (4, 1, packing.count) for each in (query, key, value)):
+    """From `[1, heads, count, size]` to `[1, count, heads, size]`. Dynamo traces the way to the op without a break."""
+    packing, operands = mask._packing, (query, key, value)
+    kwargs = {name: given for name, given in kwargs.items() if name not in _POSITIONS}  # flash would cut rows by them
+    if why := _why_not_the_op(attend, module, operands, mask, args, kwargs):
+        return _attend_in_boxes(why, attend, module, operands, mask, args, kwargs), None
+    scale = query.shape[3] ** -0.5 if kwargs.get("scaling") is None else float(kwargs["scaling"])
+    if not torch.compiler.is_dynamo_compiling():
+        _require_one_row(packing, operands)
+        refuse_forward_mode(*operands)
+    with packing.around_our_code():
+        query, key, value = (each.squeeze(0).transpose(0, 1).to(gemm_dtype(each, each)) for each in operands)
+        return tree_attention(query, key, value, packing.segments, scale, mask._window).attended[None], None
+
+
+def _why_not_the_op(
+    attend: Any, module: Any, operands: tuple[Tensor, ...], mask: PackedMask, args: Any, kwargs: dict[str, Any]
+) -> str | None:
+    if not any(attend is each for each in _stock.values()):
+        return f"its attention function is {getattr(attend, '__name__', 'its own')}"
+    for name, given in (*enumerate(args), *kwargs.items()):
+        if isinstance(given, Tensor) or isinstance(name, int) or (name in _BEYOND_THE_OP and given):
+            return f"its attention takes {name if isinstance(name, str) else 'an option by position'}"
+    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    # Flash attention reads neither of these from the mask.
+    if not is_causal or (attend is _stock["flash"] and kwargs.get("sliding_window") != mask._window):
+        return "its attention's options differ from its mask"
+    if len({gemm_dtype(each, each) for each in operands}) > 1:
+        return "its queries, keys and values differ in dtype"
+    return mask._why_boxes
+
+
+def _require_one_row(packing: Packing, operands: tuple[Tensor, ...]) -> None:
+    if any((each.ndim, each.shape[0], each.shape[2]) != (4, 1, packing.count) for each in operands):
         raise CannotShare("its attention has not one query and one key for each token")
+    packing.was_used = True
+
+
+@without_dynamo
+def _attend_in_boxes(
+    why: str, attend: Any, module: Any, operands: tuple[Tensor, ...], mask: PackedMask, args: Any, kwargs: Any
+) -> Tensor:
+    """Calls the model's own attention and mask functions, once for each box."""
+    packing, (query, key, value) = mask._packing, operands
+    if not str(getattr(attend, "__module__", "")).startswith("transformers") or attend is _stock["flex"]:
+        raise CannotShare(f"its attention function, {getattr(attend, '__name__', attend)}, is not one that can be cut")
+    _require_one_row(packing, operands)
     for name, given in (*enumerate(args), *kwargs.items()):
         if isinstance(given, Tensor) and given.ndim > 1:
             raise CannotShare(f"its attention takes another tensor, {name}")
 
-    packing.was_used, results = True, []
-    with packing.around_boxes():
+    packing.why_boxes, results = packing.why_boxes or why, []
+    with packing.around_our_code():
+        boxes = packing.boxes
         queries = _cut(query, boxes.queries, [(box.rows, box.end - box.start) for box in boxes.each])
         keys, values = (_cut(each, boxes.keys, [(box.rows, box.end) for box in boxes.each]) for each in (key, value))
-    for box, *operands in zip(boxes.each, queries, keys, values, strict=True):
-        operands.append(mask._of(box, query))
-        with packing.around_attention():
-            results.append(attend(module, *operands, *args, **kwargs)[0].flatten(0, 1))
-    return torch.cat(results).index_select(0, boxes.results.to(query.device))[None], None
+    for box, *parts in zip(boxes.each, queries, keys, values, strict=True):
+        parts.append(mask._of(box, query))
+        with packing.around_attention(), with_tiled_sdpa(query.device):
+            results.append(attend(module, *parts, *args, **kwargs)[0].flatten(0, 1))
+    return torch.cat(results).index_select(0, boxes.results.to(query.device))[None]
 
 
 def _cut(heads: Tensor, index: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
@@ -85,18 +164,25 @@ def _cut(heads: Tensor, index: Tensor, shapes: list[tuple[int, int]]) -> list[Te
 
 def _attend(attend: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 3 and isinstance(args[3], PackedMask):
-        return _attend_in_boxes(attend, module, *args, **kwargs)
+        return _attend_packed(attend, module, *args, **kwargs)
     if isinstance(kwargs.get("attention_mask"), PackedMask):
         operands = [*args, *(kwargs.pop(name) for name in ("query", "key", "value", "attention_mask")[len(args) :])]
-        return _attend_in_boxes(attend, module, *operands, **kwargs)
+        return _attend_packed(attend, module, *operands, **kwargs)
     return attend(module, *args, **kwargs)
+
+
+_stock: dict[str, Callable[..., Any]] = {}  # transformers' attention functions, whose work the op can do
 
 
 @functools.cache
 def _install() -> None:
     """Both look-ups give what they gave before, unless a packed pass or its backward pass is under way."""
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.flash_attention import flash_attention_forward
+    from transformers.integrations.flex_attention import flex_attention_forward
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    _stock.update(sdpa=sdpa_attention_forward, flash=flash_attention_forward, flex=flex_attention_forward)
     attention_for, mask_for = AttentionInterface.get_interface, AttentionMaskInterface.__getitem__
 
     @functools.wraps(attention_for)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops.distributed.wrappers import is_distributed
-from grpo_ops.model.sharing.body import Body
+from grpo_ops.model.sharing.body import Body, implementations_of
 from grpo_ops.model.sharing.call import ModelCall, name_of_ids
 from grpo_ops.model.sharing.probe import Verdict
 from grpo_ops.model.sharing.running import CannotShare
@@ -36,6 +36,8 @@ class Audit:
         self._verdict, self._tree, self._expected = verdict, tree, {}
         columns = torch.arange(tree.width, device=tree.lengths.device)
         self._mask = call.per_token.get("attention_mask", columns < tree.lengths[tree.order.argsort(), None])
+        # Uncompiled, it builds all scores of a row.
+        is_flex = "flex_attention" in implementations_of(body.model)
         owners = [at for at, (start, end) in enumerate(tree.segments) if start < end]
         longest = max(owners, key=lambda at: tree.segments[at][::-1])
         for at in dict.fromkeys([longest, owners[-1]]):  # the last has moved furthest from its place
@@ -43,7 +45,7 @@ class Audit:
             inputs = {name: each[..., row, :] for name, each in call.per_token.items() if each.shape[-2] > 1}
             inputs = call.inputs | inputs | {name_of_ids(body.model): call.ids[row]}
             inputs |= {name: False for name in ("output_router_logits", "output_hidden_states") if call.is_on(name)}
-            with traceless(body, call.ids.device):
+            with traceless(body, call.ids.device, may_compile=is_flex):
                 self._expected[at] = forward(**inputs)
 
     def check(self, output: Any) -> None:

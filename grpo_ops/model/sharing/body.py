@@ -18,6 +18,7 @@ from grpo_ops.model.sharing.call import text_config
 # Their hooks gather weights, move tensors or collect outputs, whatever shape those have.
 _KNOWN_HOOKS = "torch.", "deepspeed.", "accelerate.", "transformers.", "trl.", "grpo_ops.", "peft.utils.", "peft.peft_"
 _SPLITS_THE_TRUNK = re.compile(r"distributed.tensor|(tensor|expert|pipeline|context|sequence)_parallel\.py")
+_CONTAINERS = {nn.ModuleDict, nn.ModuleList, nn.ParameterDict}  # they never run, and are most of a model with adapters
 _ROW_WISE_VARIANTS = "Dora"  # others of PEFT's may depend on a token's place in the batch
 
 
@@ -26,13 +27,20 @@ def base_model_of(model: Any) -> nn.Module:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def implementations_of(model: nn.Module) -> list[str]:
+    """Those that its config names, for attention and for experts."""
+    settings = getattr(text_config(model), "__dict__", {})
+    return [str(value) for name, value in settings.items() if "implementation" in name]
+
+
 class Body:
     """A language model's modules, without itself and its head: these two always get the ordinary batch."""
 
     def __init__(self, model: nn.Module) -> None:
         head = find_head(model)
         self.model, self.outside = model, {model, *(() if head is None else head.modules())}
-        self.modules = [module for module in model.modules() if module not in self.outside]
+        every = internals.module_parents(model)
+        self.modules = [module for module in every if type(module) not in _CONTAINERS and module not in self.outside]
 
     @property
     def device(self) -> torch.device:
@@ -50,12 +58,16 @@ class Body:
 
     def fingerprint(self, device: torch.device) -> int:
         """Changes when the model must be probed again; if it is sharded, never for what one rank may do alone."""
-        settings = getattr(text_config(self.model), "__dict__", {})
-        kernels = [str(value) for name, value in settings.items() if "implementation" in name]
+        kernels = implementations_of(self.model)
         dtypes = [getattr(next(self.model.parameters(), None), "dtype", None), autocast_dtype(device)]
-        switches = () if is_sharded(self.model) else map(_switches, self.modules)
         whole = device.type, self.model.training, self.is_probed_in_grad_mode, self._is_split, *kernels, *dtypes
-        return hash((*whole, *map(_signature, self.modules), *switches))
+        forwards = [_code_of(kind.forward) for kind in self._kinds]
+        noted = {float} if is_sharded(self.model) else {float, bool, torch.Tensor}
+        return hash((*whole, *forwards, *[_signature(module, noted) for module in self.modules]))
+
+    @functools.cached_property
+    def _kinds(self) -> list[type[nn.Module]]:
+        return list(dict.fromkeys(map(type, self.modules)))
 
     @functools.cached_property
     def _hook_tables(self) -> list[tuple[nn.Module | None, dict[int, Any]]] | None:
@@ -90,33 +102,31 @@ class Body:
         return None
 
     def has_compiled_parts(self, besides: Sequence[nn.Module]) -> bool:
-        ours = set(besides)
-        return any(
-            (internals.is_compiled(module) and module not in ours)
-            or type(module).__module__.startswith("torch._dynamo")
-            for module in self.modules
-        )
+        is_wrapped = any(kind.__module__.startswith("torch._dynamo") for kind in self._kinds)
+        return is_wrapped or not set(besides).issuperset(internals.compiled_among(self.modules))
 
 
-def _signature(module: Any) -> tuple[Any, ...]:
+def _signature(module: Any, noted: set[type]) -> tuple[Any, ...]:
+    """Runs for thousands of modules at each call, while a GPU waits."""
     attributes = vars(module)
-    forward = _function_of(undetoured(attributes.get("forward") or type(module).forward))
-    rates = [value == 0 for value in attributes.values() if type(value) is float]  # of dropout, jitter or noise
-    adapters = (
-        (module.disable_adapters, module.merged, *module.active_adapters) if "merged_adapters" in attributes else ()
-    )
-    return id(module), id(getattr(forward, "__code__", type(forward))), module.training, *rates, *adapters
+    signature = [id(module), type(module), module.training]
+    for name, value in attributes.items():
+        if type(value) not in noted or value is False:
+            continue
+        if type(value) is float:  # a rate of dropout, jitter or noise
+            signature.append(value == 0)
+        elif name[0] != "_":  # a flag that is on, or a tensor that is neither a parameter nor a buffer
+            signature.append(name)
+    if "forward" in attributes and (own := _code_of(attributes["forward"])) != _code_of(type(module).forward):
+        signature.append(own)
+    if "merged_adapters" in attributes:
+        signature += module.disable_adapters, module.merged, *module.active_adapters
+    return tuple(signature)
 
 
-def _switches(module: nn.Module) -> tuple[str, ...]:
-    """Its public flags that are on, and its tensors that are neither parameters nor buffers."""
-    return tuple(
-        [
-            name
-            for name, value in vars(module).items()
-            if (value is True or type(value) is torch.Tensor) and name[0] != "_"
-        ]
-    )
+def _code_of(forward: Any) -> int:
+    function = _function_of(undetoured(forward))
+    return id(getattr(function, "__code__", type(function)))
 
 
 def _function_of(function: Any) -> Any:

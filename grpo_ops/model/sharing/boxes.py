@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from grpo_ops.kernels.attention.blockwise import KEY_ALIGNMENT
 from grpo_ops.model.sharing.tree import Tree
 
 # Costs are in pairs of a query and a key.
 _CALL_ON_CPU, _CALL_ON_DEVICE = 2**12, 2**20
 _COPY_OF_A_KEY = 32
-# Kernels treat a ragged last block of keys apart, so that a token's rounding would depend on the batch's other rows.
-_ALIGNMENT = 16
 _NEAR = 16  # segments that start this close are ordered by their ends
 
 
@@ -43,7 +42,7 @@ class Boxes:
         ranks = _rank(tree.shared, tree.lengths, tree.width).where(tree.shared < tree.lengths, beyond)
         order, sizes = ranks.argsort(stable=True), [box.rows for box in self.each]
         queries, keys, firsts, done = [], [], [], 0
-        columns = torch.arange(tree.width + _ALIGNMENT, device=device).clamp(max=tree.width - 1)
+        columns = torch.arange(tree.width + KEY_ALIGNMENT, device=device).clamp(max=tree.width - 1)
         for box, rows in zip(self.each, order[: sum(sizes)].split(sizes), strict=True):
             paths = tree.paths[rows[:, None], columns[: box.end]]
             queries.append(paths[:, box.start :].flatten())
@@ -63,7 +62,7 @@ def _grouped(tree: Tree, exact: bool, call: int) -> list[Box]:
     boxes: list[Box] = []
     segments = [(start, end) for start, end in tree.segments if start < end]
     for start, end in sorted(segments, key=lambda segment: _rank(segment[0], segment[1], tree.width)):
-        box = Box(1, start, end) if exact else Box(1, start, end + -end % _ALIGNMENT).cheapest()
+        box = Box(1, start, end) if exact else Box(1, start, end + -end % KEY_ALIGNMENT).cheapest()
         if boxes and (
             box[1:] == boxes[-1][1:] if exact else boxes[-1].beside(box).cost <= boxes[-1].cost + box.cost + call
         ):

@@ -49,22 +49,24 @@ def is_handled(module: nn.Module) -> bool:
     return module in (_handlers.get() or ())
 
 
-def packed(trunk: nn.Module, tree: Tree, packing: Packing) -> contextlib.AbstractContextManager[None]:
-    """The trunk gets one row of the distinct tokens."""
+def packed(trunk: nn.Module, tree: Tree, packing: Packing | None) -> contextlib.AbstractContextManager[None]:
+    """The trunk gets one row of the distinct tokens. Without `packing`, the model attends as in any row."""
     return handled({trunk: functools.partial(_run_packed, trunk, tree, packing)})
 
 
 @untraced
-def _run_packed(trunk: nn.Module, tree: Tree, packing: Packing, forward: Any, args: Any, kwargs: Any) -> Any:
+def _run_packed(trunk: nn.Module, tree: Tree, packing: Packing | None, forward: Any, args: Any, kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         output = forward(**_enter_packed(stack, tree, packing, by_name(trunk, args, kwargs)))
-    if not packing.was_used:
+    if packing is not None and not packing.was_used:
         raise CannotShare("its attention does not go through transformers' interface")
     return _spread_output(output, tree, is_packed=True)
 
 
 @without_dynamo
-def _enter_packed(stack: contextlib.ExitStack, tree: Tree, packing: Packing, inputs: dict[str, Any]) -> dict[str, Any]:
+def _enter_packed(
+    stack: contextlib.ExitStack, tree: Tree, packing: Packing | None, inputs: dict[str, Any]
+) -> dict[str, Any]:
     ids, positions = inputs.pop("input_ids"), inputs.pop("position_ids", None)
     inputs.pop("attention_mask", None)
     if others := [name for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim]:
@@ -75,8 +77,9 @@ def _enter_packed(stack: contextlib.ExitStack, tree: Tree, packing: Packing, inp
     positions = source % tree.width if positions is None else positions.expand_as(ids).flatten()[source]
     # Without a mask, transformers would read the positions as the ends of sequences.
     ours = {"input_ids": ids.flatten()[source], "position_ids": positions, "attention_mask": torch.ones_like(source)}
-    stack.enter_context(entered(packing))
-    stack.enter_context(packing.around_trunk())
+    if packing is not None:
+        stack.enter_context(entered(packing))
+        stack.enter_context(packing.around_trunk())
     return inputs | ours | {"use_cache": False}
 
 

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -28,14 +28,21 @@ class Intermediates:
                 weights = torch.arange(1, values.shape[1] + 1, device=values.device).square().cos()
                 self._digests.append(((values * weights).sum(1), values.norm(dim=1).mean()))
 
-    def differ_from(self, other: "Intermediates", order: Tensor, tolerance: float) -> bool:
-        """Whether any token's are not those that it had in `other`, where it was at `order`."""
-        if len(self._digests) != len(other._digests):
+    def differ_from(
+        self, other: "Intermediates", order: Tensor, tolerance: float, repeats: Sequence["Intermediates"] = ()
+    ) -> bool:
+        """Whether any token's are not those that it had in `other`, where it was at `order`.
+
+        `repeats` are of the same run as `other`, and show how far each value varies by itself.
+        """
+        runs = [each._digests for each in (self, other, *repeats)]
+        if len(set(map(len, runs))) > 1:
             return True
-        errors = [
-            ((ours - theirs[order.to(theirs.device)]).abs().max() - tolerance * size).to(order.device)
-            for (ours, size), (theirs, _) in zip(self._digests, other._digests, strict=True)
-        ]
+        errors = []
+        for (ours, size), (theirs, _), *again in zip(*runs, strict=True):
+            noise = sum((each - theirs).abs().max() for each, _ in again)
+            error = (ours - theirs[order.to(theirs.device)]).abs().max()
+            errors.append((error - tolerance * size - 2 * noise).to(order.device))
         return bool(errors) and bool(torch.stack(errors).max() > 0)
 
 

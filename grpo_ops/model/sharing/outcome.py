@@ -13,9 +13,12 @@ class Outcome(NamedTuple):
     why: str | None  # it is not a better form
     distinct: int = 0
     total: int = 0
+    why_boxes: str | None = None  # the packed form does not take the attention op
 
     def describe(self, *, counted: bool = True) -> str:
         text = self.form if self.why is None else f"{self.form}, because {self.why}"
+        if self.why_boxes is not None:
+            text += f", with attention in boxes because {self.why_boxes}"
         if self.form == PLAIN or not counted:
             return text
         runner = "the trunk runs" if self.form == PACKED else "linear layers and MLPs run"

@@ -26,7 +26,7 @@ class PackedWatch:
         with self._watch.telling(self._in_trunk), handled(dict.fromkeys(self._blocks, self._unwatched)):
             yield
 
-    def around_boxes(self) -> contextlib.AbstractContextManager[None]:
+    def around_our_code(self) -> contextlib.AbstractContextManager[None]:
         return self._watch.telling(None)
 
     def around_attention(self) -> contextlib.AbstractContextManager[None]:

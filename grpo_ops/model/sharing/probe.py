@@ -31,6 +31,9 @@ from grpo_ops.model.sharing.trial import readout, token_errors, traceless
 _ROWS, _WIDTH, _PREFIX, _ALONE, _PADDING = 3, 11, 5, 9, 3
 _ROUNDING, _GROSS, _GROSS_IF_COARSE = 2e-5, 1e-2, 0.1  # relative differences of a token's last hidden state
 _EXCHANGED = [0, 2, 1]
+_SEGMENTS = (0, slice(None)), (slice(1, None), slice(_PREFIX, None))  # the first row, and the branches
+# An accelerator's sums, such as those of experts' results, come in no fixed order. A CPU's runs give the same bits.
+_REPEATS_ON_CPU, _REPEATS_ON_DEVICE = 0, 3
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Verdict:
 
     why_not_packed: str | None = None
     why_not_token_wise: str | None = None
+    why_boxes: str | None = None  # some layer does not take the attention op
     has_run: bool = False  # whether the model could be run at all
     trunk: int | None = None
     blocks: tuple[int, ...] = ()
@@ -92,6 +96,7 @@ class _Runs:
     def __init__(self, body: Body, forward: Callable[..., Any], device: torch.device, watch: Watch, verdict: Verdict):
         self._body, self._forward, self._watch, self._verdict = body, forward, watch, verdict
         self._device, self._stateful = device, list[nn.Module]()
+        self._repeats = _REPEATS_ON_CPU if device.type == "cpu" else _REPEATS_ON_DEVICE
         self.why_rows_differ: str | None = None
         self.packed_has_run = False
 
@@ -145,7 +150,8 @@ class _Runs:
         verdict.blocks = tuple(places[block] for block in survey.blocks({*self._stateful, *self._body.outside}))
         verdict.routes, verdict.is_coarse = survey.routes, survey.is_coarse
         noise = token_errors(first[2], first[0])
-        self._rounding = max(_ROUNDING, 4 * float(noise.max()))
+        between_runs = [token_errors(self._run(ids), plain) for _ in range(self._repeats)]
+        self._rounding = max(_ROUNDING, *(4 * float(each.max()) for each in (noise, *between_runs)))
         # Other neighbours give an expert another number of tokens, and a quantiser other scales.
         differ = self._differ_grossly if survey.is_coarse else self._differ
         if survey.why_rows_mix:
@@ -163,10 +169,14 @@ class _Runs:
         if self._stateful:
             raise CannotShare(f"its {type(self._stateful[0]).__name__} keeps what it is given")
         ids, tree = self._ids, self._tree(self._ids)
-        inner, other = (PackedWatch(self._watch, self._blocks(), tree.count) for _ in range(2))
-        ours = self._run_packed(ids, tree, watch=inner)
+        inner, other, *repeats = (
+            PackedWatch(self._watch, self._blocks(), tree.count) for _ in range(2 + self._repeats)
+        )
+        ours, *_ = (self._run_packed(ids, tree, watch=each) for each in (inner, *repeats))
         exchanged = self._run_packed(ids[_EXCHANGED], tree, watch=other)[_EXCHANGED]
-        alone = self._run_packed(ids[:1, :_ALONE], self._tree(ids[:1, :_ALONE]))
+        # With the model's own attention, since another kernel would round otherwise.
+        with forms.packed(self._body.modules[self._verdict.trunk], self._tree(ids[:1, :_ALONE]), None):
+            alone = self._run(ids[:1, :_ALONE])
         self.packed_has_run = True
         if self._differ(exchanged, ours):
             raise CannotShare("its tokens meet outside attention, or it does not follow position_ids")
@@ -175,9 +185,10 @@ class _Runs:
         if inner.signs:
             raise CannotShare(inner.signs[0])
         first, *tails = torch.arange(tree.count, device=ids.device).split([_WIDTH, *[_WIDTH - _PREFIX] * 2])
-        if other.values.differ_from(inner.values, torch.cat([first, *tails[::-1]]), max(1e-3, self._rounding)):
+        order, tolerance = torch.cat([first, *tails[::-1]]), max(1e-3, self._rounding)
+        if other.values.differ_from(inner.values, order, tolerance, [each.values for each in repeats]):
             raise CannotShare("its tokens meet outside attention, though its weights now hide that")
-        if self._differ_grossly(ours[1:, _PREFIX:], self._plain[1:, _PREFIX:]):
+        if any(self._differ_grossly(ours[part], self._plain[part]) for part in _SEGMENTS):
             raise CannotShare("its attention gives other results when it is cut at a prefix")
         if self._differ_grossly(alone, self._plain[:1, :_ALONE]):
             raise CannotShare("a row's results depend on its padding")
@@ -189,9 +200,11 @@ class _Runs:
         packing = Packing(tree, exact=True)
         if watch is not None:
             packing.around_trunk, packing.around_attention = watch.around_trunk, watch.around_attention
-            packing.around_boxes = watch.around_boxes
+            packing.around_our_code = watch.around_our_code
         with forms.packed(self._body.modules[self._verdict.trunk], tree, packing):
-            return self._run(ids, mask)
+            values = self._run(ids, mask)
+        self._verdict.why_boxes = packing.why_boxes
+        return values
 
     def check_left_padding(self) -> None:
         """Some models count positions from a row's first token, and others from the batch's first column."""

@@ -84,6 +84,7 @@ class _Attempt:
     def __init__(self, sharer: Sharer, forward: Callable[..., Any], call: ModelCall) -> None:
         self._sharer, self._forward, self._call = sharer, forward, call
         self._audit: audit.Audit | None = None
+        self._is_compiled = False
 
     @functools.cached_property
     def _body(self) -> Body:
@@ -115,8 +116,10 @@ class _Attempt:
 
         verdict = self._verdict
         why = verdict.why_not_packed or call.why_not_packed()
-        if why is None and (is_compiling or self._body.has_compiled_parts(besides=sharer.compiled_blocks)):
-            why = "torch.compile would have to break its graphs at each attention layer"
+        is_compiled = is_compiling or self._body.has_compiled_parts(besides=sharer.compiled_blocks)
+        if why is None and verdict.why_boxes and is_compiled:
+            why = f"{verdict.why_boxes}, so torch.compile would have to break its graphs at each attention layer"
+        self._is_compiled = is_compiled or bool(sharer.compiled_blocks)
         if call.media:
             return self._enter_with_media(stack, why)
         tree = planned
@@ -135,18 +138,17 @@ class _Attempt:
             return self._plain(f"{why}, and {verdict.why_not_token_wise}")
         if trunk is None and self._call.asks_for_outputs:
             return self._plain("the call asks for more than logits, and the model has no trunk that returns them")
+        shared = Outcome(form, why, tree.count, tree.total, verdict.why_boxes if form == PACKED else None)
         if outcome := _if_too_little_is_saved(tree, form):
-            return Outcome(
-                PLAIN, f"{outcome.why}; with more to save, it is {Outcome(form, why).describe(counted=False)}"
-            )
+            return Outcome(PLAIN, f"{outcome.why}; with more to save, it is {shared.describe(counted=False)}")
         if audit.is_due(verdict, self._call, tree):
             self._audit = audit.Audit(self._body, self._forward, verdict, self._call, tree)
         if form == PACKED:
             assert trunk is not None
-            stack.enter_context(forms.packed(trunk, tree, Packing(tree)))
+            stack.enter_context(forms.packed(trunk, tree, Packing(tree, is_compiled=self._is_compiled)))
         else:
             stack.enter_context(forms.token_wise(trunk, [self._body.modules[at] for at in verdict.blocks], tree))
-        return Outcome(form, why, tree.count, tree.total)
+        return shared
 
     def _enter_with_media(self, stack: contextlib.ExitStack, why: str | None) -> Outcome:
         """Equal ids may stand for different images, so the tree is found at the decoder, from its embeddings."""

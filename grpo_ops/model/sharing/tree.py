@@ -5,6 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from grpo_ops.kernels.attention.segments import Segments
+
 
 def overlaps(keys: Tensor, lengths: Tensor, indivisible: Tensor | None = None) -> Tensor:
     """`[3, B]`: the rows in sorted order, how many tokens each shares with the one before, and their lengths.
@@ -84,6 +86,21 @@ class Tree:
         if self.starts is None:
             return paths
         return paths.gather(1, (torch.arange(self.width, device=paths.device) - self.starts[:, None]).clamp(min=0))
+
+    def for_attention(self) -> Segments:
+        """A segment for each row that owns tokens."""
+        sizes = [(end - start, end) for start, end in self.segments if start < end]
+        host_offsets = torch.tensor([(0, 0), *sizes], device="cpu").T.cumsum(1, dtype=torch.int32).contiguous()
+        # Found again on the device, since a copy from the host would wait for it.
+        rows = (self.shared == self.lengths).argsort(stable=True)[: len(sizes)]
+        counts = torch.stack([self.lengths - self.shared, self.lengths])[:, rows]
+        offsets = nn.functional.pad(counts.cumsum(1), (1, 0))
+        # From a key's place among all paths to its place in the flattened `self.paths`.
+        shifts = (rows * self.width - offsets[1, :-1]).repeat_interleave(
+            counts[1], output_size=sum(end for _, end in sizes)
+        )
+        paths = self.paths.flatten()[shifts + torch.arange(len(shifts), device=shifts.device)]
+        return Segments(paths, offsets.int(), host_offsets)
 
     @cached_property
     def _offsets(self) -> Tensor:

@@ -17,6 +17,7 @@ from grpo_ops._settings import encode
 from grpo_ops.deferred.reporting import Collecting, Silent, collector
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.distributed.wrappers import unplaced
+from grpo_ops.kernels.attention.sdpa import with_tiled_sdpa
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
 from grpo_ops.model.sharing.body import Body, is_known_hook, origin_of
 from grpo_ops.model.sharing.module_states import ModuleStates
@@ -27,7 +28,9 @@ _one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
-def traceless(body: Body, device: torch.device, *, grad_mode: bool = False) -> Iterator[Callable[[], bool]]:
+def traceless(
+    body: Body, device: torch.device, *, grad_mode: bool = False, may_compile: bool = False
+) -> Iterator[Callable[[], bool]]:
     """Gives a function that tells whether random numbers have been drawn."""
     model, modules = body.model, [*body.outside, *body.modules]
     with _one_at_a_time, contextlib.ExitStack() as stack:
@@ -42,9 +45,12 @@ def traceless(body: Body, device: torch.device, *, grad_mode: bool = False) -> I
         stack.callback(internals.parametrization_forgetter())
         stack.callback(collector.reset, collector.set(Collecting()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        warnings.filterwarnings("default", module="grpo_ops.kernels")  # a failed first-use check is told only once
+        stack.enter_context(with_tiled_sdpa(device))
         stack.enter_context(torch.set_grad_enabled(grad_mode))
         stack.enter_context(internals.without_saved_tensor_hooks())  # they would expect a backward pass
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if not may_compile:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
         for table, key in _observers(modules):
             stack.callback(_put_back, table, key, table[key])
