@@ -63,7 +63,8 @@ def compile_launches(target: Target, run: Callable[[], object]) -> dict[str, Any
     binaries = {}
 
     def compile_instead(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> None:
-        binaries[kernel.__name__.removesuffix("_kernel")] = kernel.warmup(*arguments, grid=(programs,), **constants)
+        name = kernel.__name__.removesuffix("_kernel")
+        binaries[name] = kernel.warmup(*arguments, grid=(programs,), **constants, **runtime.OPTIONS)
 
     driver = mock.Mock()
     driver.get_current_device.return_value = target  # the key of Triton's cache

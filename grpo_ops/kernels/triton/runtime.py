@@ -8,6 +8,7 @@ import torch
 import triton
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns if this is left to its default, which 3.10 will turn off
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
         return
     # Triton launches on the current device, wherever its arguments are.
     with _without_float_warnings() if INTERPRETED else torch.cuda.device(device):
-        kernel[(programs,)](*arguments, **constants)
+        kernel[(programs,)](*arguments, **constants, **OPTIONS)
 
 
 def _without_float_warnings() -> Any:
