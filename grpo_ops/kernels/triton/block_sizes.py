@@ -46,7 +46,7 @@ def candidates(target: Target, dtype: torch.dtype, *, softcap: bool) -> list[Gem
     else:
         configs = _HOPPER if target.arch == 90 else _AMPERE
         # The widest blocks have no registers left for a tanh, and on sm_120 they spill even without one.
-        if target.arch >= 120 or (softcap and (target.arch != 90 or dtype == torch.float16)):
+        if target.arch >= 120 or softcap:
             configs = tuple(config for config in configs if config.columns <= 128)
     return [config for config in configs if _shared_memory(config, target, dtype) <= target.shared_memory]
 
