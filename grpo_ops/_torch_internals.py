@@ -102,8 +102,14 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
 @_serves("deferred logits under autocast")
 def without_data() -> contextlib.AbstractContextManager[Any]:
     """Tensors made here are fake: they follow autocast, reach no kernel, and no dispatch mode sees them."""
-    modes = torch.utils._python_dispatch._disable_current_modes(), torch._subclasses.FakeTensorMode()
+    modes = torch.utils._python_dispatch._disable_current_modes(), _fake_mode_class()()
     return _entering(*modes, _silenced("torch._subclasses.fake_tensor"))  # it logs each call that fails
+
+
+@functools.cache
+def _fake_mode_class() -> type:
+    """Without a GPU, torch's own fakes one for the whole process. In 2.11 that crashes once its thread has ended."""
+    return type("FakeTensorMode", (torch._subclasses.FakeTensorMode,), {"avoid_device_init": False})
 
 
 @_serves("fake tensors", otherwise=False)

@@ -1,7 +1,10 @@
 import contextlib
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import grpo_ops
@@ -23,3 +26,20 @@ def test_threads_that_score_different_rows_each_get_their_own(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda row: logits[row].logsumexp(-1), range(4)))
     assert_near(logits.logsumexp(-1), dense_logits(*case.double().head).logsumexp(-1), 1e-6)
+
+
+IN_THREADS = """
+import threading, torch, grpo_ops
+
+def use():
+    print(type(torch.nn.functional.softsign(grpo_ops.defer_logits(torch.ones(3, 4), torch.ones(7, 4)))).__name__)
+
+for _ in range(20):
+    (thread := threading.Thread(target=use)).start()
+    thread.join()
+"""
+
+
+@pytest.mark.slow
+def test_a_process_outlives_the_first_thread_to_follow_a_function_without_a_rule():
+    assert subprocess.check_output([sys.executable, "-c", IN_THREADS], text=True).split() == ["DeferredLogits"] * 20
