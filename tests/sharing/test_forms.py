@@ -18,6 +18,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import grpo_ops
+from grpo_ops.model.compile import _decoder_blocks
 from grpo_ops.model.sharing.outcome import listening
 from tests import tiny_models
 from tests.sharing.groups import assert_same_step, build, force_boxes, form_taken, grouped_rows, rows_with_images, step
@@ -138,10 +139,14 @@ def test_trunk_backend_does_not_compile_again_for_each_tree(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("what", ["model", "blocks"])
-@pytest.mark.parametrize(("attention", "form"), [("sdpa", "packed"), ("eager", "token-wise")])
-def test_the_user_s_own_torch_compile_keeps_its_graphs_whole(what, attention, form):
-    model, graphs, counts = build("mistral", attn_implementation=attention)[0].train(), [], []
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+@pytest.mark.parametrize(
+    ("model_type", "attention", "form"),
+    [("mistral", "sdpa", "packed"), ("gpt2", "sdpa", "packed"), ("mistral", "eager", "token-wise")],
+)
+def test_the_user_s_own_torch_compile_keeps_its_graphs_whole(what, model_type, attention, form):
+    model, graphs, counts = build(model_type, attn_implementation=attention)[0].train(), [], []
+    if model_type == "gpt2":  # Dynamo cannot checkpoint a layer that has a place for a hub kernel, as Mistral's has
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     plain = grpo_ops.compile(copy.deepcopy(model), share_prefixes=False)
 
     def backend(graph, inputs):
@@ -149,7 +154,7 @@ def test_the_user_s_own_torch_compile_keeps_its_graphs_whole(what, attention, fo
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    for block in model.model.layers if what == "blocks" else ():
+    for block in _decoder_blocks(model, backend) if what == "blocks" else ():
         block.compile(backend=backend, fullgraph=True)
     compiled = torch.compile(model, backend=backend) if what == "model" else model
     for scale in (1, 2, 3):
@@ -159,7 +164,7 @@ def test_the_user_s_own_torch_compile_keeps_its_graphs_whole(what, attention, fo
         counts.append(len(graphs))
     assert counts[1] == counts[2]
     if form == "packed":
-        assert any("tree_attention" in graph and "silu" in graph for graph in graphs)
+        assert any("tree_attention" in graph and ".mlp." in graph.replace("_modules_", ".") for graph in graphs)
     else:
         assert "torch.compile" in ours[2].why
 
