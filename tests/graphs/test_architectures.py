@@ -34,7 +34,7 @@ def test_table_lists_these_architectures_and_no_others():
 
 def test_nearly_all_share_prefixes():
     forms = Counter(row.split("|")[-2].split(":")[0].strip() for row in ROWS.values() if "deferred and right" in row)
-    assert forms["plain"] <= 4
+    assert forms["plain"] <= (10 if coverage.IS_OLDEST else 4)  # there, six more are not causal
     assert forms["packed, op"] >= forms.total() / 2
 
 

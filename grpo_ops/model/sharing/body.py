@@ -62,7 +62,7 @@ class Body:
         dtypes = [getattr(next(self.model.parameters(), None), "dtype", None), autocast_dtype(device)]
         whole = device.type, self.model.training, self.is_probed_in_grad_mode, self._is_split, *kernels, *dtypes
         forwards = [_code_of(kind.forward) for kind in self._kinds]
-        noted = {float} if is_sharded(self.model) else {float, bool, torch.Tensor}
+        noted: set[type] = {float} if is_sharded(self.model) else {float, bool, torch.Tensor}
         return hash((*whole, *forwards, *[_signature(module, noted) for module in self.modules]))
 
     @functools.cached_property
