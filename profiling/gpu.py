@@ -20,8 +20,8 @@ _TESTS = ["tests/sharing/test_on_device.py", "tests/deferred/test_autocast.py", 
 _GOAL = "bf16-dense-trainable"
 _STEPS = {"step with a long prompt": (4096, 512), "step with long completions": (512, 2048)}  # P, T
 # Seconds from the start. Each stage is a process, and is ended then; time that it leaves passes on.
-_DEADLINES = dict(zip(_STEPS, (90, 160), strict=True))
-_DEADLINES |= {"check": 250, "tests": 390, "tuning": 440, "benchmark": 540, "divergence": 585}
+_DEADLINES = dict(zip(_STEPS, (130, 190), strict=True))  # the first also compiles the kernels
+_DEADLINES |= {"check": 270, "tests": 400, "tuning": 450, "benchmark": 545, "divergence": 590}
 _DIVERGENCE = ["--tokens=4096", "--hidden=2048", "--dtype=bfloat16"]
 _LONGEST_STAGE = 30  # allowed for the benchmark's last stage to end
 

@@ -73,7 +73,7 @@ def measure(arguments, device):
                 continue
             steps[name] = functools.partial(step, loss_of)
             gradients[name] = torch.cat([each.grad.flatten() for each in model.model.layers[0].parameters()]).float()
-    print(f"{SHARED}: {outcomes[0].describe()}.\n", flush=True)
+    print(*(f"{outcome.describe()}." for outcome in outcomes), "", sep="\n", flush=True)
 
     timings, rows = time_interleaved(steps, device, rounds=arguments.rounds, warmup=0), []
     work = {

@@ -198,7 +198,7 @@ def test_another_trl_keeps_its_own_loss_on_our_logprobs(checkpoint, tmp_path, mo
     assert sum("grpo_ops" in str(warning.message) for warning in caught) == 1
     with ops_called() as called:
         found = step(trainer, inputs)
-    assert called == ["sweep", "sweep_backward"]
+    assert called == [*["tree_attention"] * 2, "sweep", "sweep_backward", *["tree_attention_backward"] * 2]
     torch.testing.assert_close(found[1], step(in_training(trl.GRPOTrainer, checkpoint(), tmp_path), inputs)[1])
 
 

@@ -83,6 +83,7 @@ def test_private_names_of_other_libraries_are_in_known_places():
     }
     assert {"_schema", "_orig_mod"} <= foreign.pop("_torch_internals.py")
     assert foreign.pop("distributed/deepspeed.py") == {"_hp_mapping"}
+    assert foreign.pop("model/sharing/stock.py") == {"_flash_attention_forward"}
     del foreign["integrations/trl.py"], foreign["integrations/adapters/__init__.py"]
     assert {file: names for file, names in foreign.items() if names} == {}
 

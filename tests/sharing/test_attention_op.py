@@ -6,13 +6,13 @@ import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers import masking_utils
-from transformers.integrations import flex_attention
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations import flash_attention, flex_attention, sdpa_attention
 
 import grpo_ops
-from grpo_ops.model.sharing import attention, probe, tree
+from grpo_ops.model.sharing import attention, probe, stock, tree
 from grpo_ops.trainer import forward
 from profiling.sharing import kept_for_backward
 from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, step
@@ -49,13 +49,58 @@ def test_a_mask_that_differs_only_in_long_rows_keeps_boxes(monkeypatch):
     assert "neither causal nor" in form_taken(model, grouped_rows(scale=3)).why_boxes
 
 
-def test_a_function_that_only_looks_like_sdpa_is_called(monkeypatch):
-    @functools.wraps(sdpa_attention_forward)
-    def sharper(module, query, *args, **kwargs):
-        return sdpa_attention_forward(module, query * 1.01, *args, **kwargs)
+def sharper(attend, place):
+    """By so little that neither the probe nor the audit would notice if it were left out."""
 
-    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", sharper)
-    assert form_taken(build("llama", initializer_range=0.1)[0]).why_boxes
+    @functools.wraps(attend)
+    def patched(*args, **kwargs):
+        return attend(*args[:place], args[place] * 1.004, *args[place + 1 :], **kwargs)
+
+    return patched
+
+
+@pytest.mark.parametrize("where", ["registry", "registry and module", "torch", "mask"])
+def test_patched_attention_is_called(where, monkeypatch):
+    if where == "torch":
+        monkeypatch.setattr(F, "scaled_dot_product_attention", sharper(F.scaled_dot_product_attention, 0))
+    elif where == "mask":
+        overlay = lambda window: lambda row, head, query, key: (key > query - window) | (key == 0)  # noqa: E731
+        monkeypatch.setattr(masking_utils, "sliding_window_overlay", overlay)
+    else:
+        patched = sharper(sdpa_attention.sdpa_attention_forward, 1)
+        monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", patched)
+        if "module" in where:
+            monkeypatch.setattr(sdpa_attention, "sdpa_attention_forward", patched)
+    assert form_taken(build("mistral", sliding_window=20, initializer_range=0.1)[0], grouped_rows(scale=3)).why_boxes
+
+
+def test_flash_attention_is_not_stock_if_its_kernel_is_patched(monkeypatch):
+    assert stock.stock_attention().keys() == {"sdpa", "flash", "flex"}
+    monkeypatch.setattr(
+        flash_attention, "_flash_attention_forward", sharper(flash_attention._flash_attention_forward, 0)
+    )
+    assert stock.stock_attention().keys() == {"sdpa", "flex"}
+
+
+def test_changes_after_the_first_call(monkeypatch):
+    model = build("llama", initializer_range=0.1)[0]
+    assert form_taken(model).why_boxes is None
+    with monkeypatch.context() as patches:
+        with_masks(patches, and_mask_function=lambda row, head, query, key: (key == query) | (key % 3 > 0))
+        assert form_taken(model).why_boxes
+    model.config.is_causal = False
+    assert form_taken(model).form == "plain"
+
+
+def test_the_probe_restores_what_a_container_holds():
+    def counting(_, hidden):
+        model.model.layers.calls += 1
+        return hidden
+
+    model = then(counting)
+    model.model.layers.calls = 0
+    step(model, grouped_rows().batch())
+    assert model.model.layers.calls == 1
 
 
 @pytest.mark.parametrize("option", [dict(softcap=2.0), dict(s_aux=torch.zeros(4)), dict(sliding_window=3)], ids=str)
@@ -64,7 +109,9 @@ def test_an_option_of_flash_attention_that_the_mask_does_not_show_keeps_boxes(op
     mask = attention.PackedMask(
         packing, masking_utils.flash_attention_mask, mask_function=masking_utils.causal_mask_function
     )
-    why_not = functools.partial(attention._why_not_the_op, attention._stock["flash"], None, [torch.zeros(1)], mask, ())
+    why_not = functools.partial(
+        attention._why_not_the_op, flash_attention.flash_attention_forward, None, [torch.zeros(1)], mask, ()
+    )
     assert why_not({"scaling": 0.3, "dropout": 0.0, "softcap": None}) is None
     assert why_not(option)
 
@@ -78,7 +125,7 @@ def test_a_group_keeps_what_one_row_of_its_distinct_tokens_does(prompt, completi
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_takes_the_op_and_is_audited_compiled(monkeypatch):
-    def noting(query, *args, training, **kwargs):
+    def noting(query, *args, **kwargs):
         stances[query.shape[2]] = torch._dynamo.eval_frame._stance.stance
         with torch.compiler.set_stance("force_eager"):  # compiling it for a CPU takes a minute
             return flex_attention.flex_attention(query, *args, **kwargs)
@@ -88,7 +135,7 @@ def test_flex_attention_takes_the_op_and_is_audited_compiled(monkeypatch):
     expected = logprobs_alone(model, rows)
     create = masking_utils.create_block_mask
     monkeypatch.setattr(masking_utils, "create_block_mask", lambda _compile, **settings: create(**settings))
-    monkeypatch.setattr(flex_attention, "compile_friendly_flex_attention", noting)
+    monkeypatch.setattr(flex_attention, "WrappedFlexAttention", lambda training: lambda: noting)
     model.set_attn_implementation("flex_attention")
     logprobs, _, outcome = step(model, rows.batch())
     assert (outcome.form, outcome.why_boxes) == ("packed", None)
@@ -109,6 +156,8 @@ def test_results_that_vary_from_run_to_run_are_taken_for_noise(monkeypatch):
     assert step(then(wobbling), batch)[2].form == "packed"
     shifting = then(lambda _, x: wobbling(_, x + torch.nn.functional.pad(x, (0, 0, 1, -1))))
     assert "outside attention" in step(shifting, batch)[2].why
+    drifting = then(lambda _, x: x * (1 + torch.randn(64, generator=generator)))
+    assert "vary from run to run" in step(drifting, batch)[2].why
 
 
 def test_hub_kernels_that_replace_forward_with_each_mode():

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-_switch = threading.RLock()  # cuDNN's is one for the whole process
+_switch = threading.RLock()  # the choice of kernels is one for the whole process
 
 
 def has_flash(device: torch.device, dtype: torch.dtype | None) -> bool:
@@ -34,9 +35,7 @@ def tiled_sdpa(
         return attend(query, key, value, attn_mask, *args, **kwargs)
     if kwargs.pop("enable_gqa", False):  # up to torch 2.13, only flash and the math kernel take grouped heads
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    with _switch, contextlib.ExitStack() as stack:
-        stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
-        torch.backends.cuda.enable_cudnn_sdp(False)
+    with _switch, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return attend(query, key, value, attn_mask, *args, **kwargs)
 
 

@@ -14,6 +14,7 @@ from grpo_ops._torch_internals import transform_depth, without_dispatch_modes, w
 from grpo_ops.kernels.attention.sdpa import with_tiled_sdpa
 from grpo_ops.model.sharing.boxes import Box, Boxes
 from grpo_ops.model.sharing.running import CannotShare, SharedPass, thread
+from grpo_ops.model.sharing.stock import is_causal_mask, stock_attention
 from grpo_ops.model.sharing.tree import Tree, take
 from grpo_ops.ops.schema import teach_flop_counters
 from grpo_ops.ops.tree_attention import tree_attention
@@ -21,6 +22,7 @@ from grpo_ops.ops.tree_attention import tree_attention
 _Context = Callable[[], contextlib.AbstractContextManager[Any]]
 # These change the scores. So may any tensor but the positions.
 _BEYOND_THE_OP = "dropout", "softcap", "s_aux", "position_bias"
+_STOCK_NAMES = "sdpa_", "flash_", "flex_"
 _POSITIONS = "position_ids", "cache_position"
 
 
@@ -32,7 +34,7 @@ class Packing(SharedPass):
         teach_flop_counters()
         self._tree, self._exact = tree, exact
         self.count, self.segments, self.was_used = tree.count, tree.for_attention(), is_compiled
-        self.why_boxes = "it runs within torch.func" if transform_depth() else None  # of the first layer that took them
+        self.why_boxes: str | None = None  # of the first layer that took them
         self.around_trunk: _Context = contextlib.nullcontext  # the probe watches the model's code, and not ours
         self.around_our_code: _Context = contextlib.nullcontext
         self.around_attention: _Context = contextlib.nullcontext
@@ -52,18 +54,12 @@ class PackedMask:
 
     @without_dynamo
     def __init__(self, packing: Packing, build: Callable[..., Any], **settings: Any) -> None:
-        from transformers import masking_utils as masking
-
         self._packing, self._build, self._settings = packing, build, settings
         self._masks: dict[tuple[Any, ...], Any] = {}
         self._window: int | None = settings.get("local_size")
-        causal = masking.causal_mask_function
-        expected = causal if self._window is None else masking.sliding_window_causal_mask_function(self._window)
-        # What the op cannot know from a layer's own arguments is settled here, outside compiled code.
-        self._why_boxes = packing.why_boxes
-        if getattr(build, "__module__", None) != masking.__name__ or not _is_same(
-            settings.get("mask_function"), expected
-        ):
+        # What a layer's own arguments do not show is settled here, outside compiled code.
+        self._stock, self._why_boxes = stock_attention(), "it runs within torch.func" if transform_depth() else None
+        if not is_causal_mask(build, settings.get("mask_function"), self._window):
             self._why_boxes = "its mask is neither causal nor a sliding window"
 
     def _of(self, box: Box, query: Tensor) -> Any:
@@ -77,18 +73,6 @@ class PackedMask:
                     mask = torch.zeros_like(mask, dtype=key[-1]).masked_fill_(~mask, -torch.inf)
                 self._masks[key] = mask if mask is None else mask.to(query.device)
         return self._masks[key]
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    """Closures with the same code and the same contents give the same mask at every length, so none need be built."""
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, tuple):
-        return len(first) == len(second) and all(map(_is_same, first, second))
-    if not callable(first):
-        return bool(first == second)
-    contents = (tuple(cell.cell_contents for cell in each.__closure__ or ()) for each in (first, second))
-    return first.__code__ is second.__code__ and _is_same(*contents)
 
 
 def _attend_packed(
@@ -111,14 +95,15 @@ def _attend_packed(
 def _why_not_the_op(
     attend: Any, module: Any, operands: tuple[Tensor, ...], mask: PackedMask, args: Any, kwargs: dict[str, Any]
 ) -> str | None:
-    if not any(attend is each for each in _stock.values()):
-        return f"its attention function is {getattr(attend, '__name__', 'its own')}"
+    if not any(attend is each for each in mask._stock.values()):
+        function = getattr(attend, "__name__", "its own")
+        return f"its attention function is {function}" + ", which is patched" * function.startswith(_STOCK_NAMES)
     for name, given in (*enumerate(args), *kwargs.items()):
         if isinstance(given, Tensor) or isinstance(name, int) or (name in _BEYOND_THE_OP and given):
             return f"its attention takes {name if isinstance(name, str) else 'an option by position'}"
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     # Flash attention reads neither of these from the mask.
-    if not is_causal or (attend is _stock["flash"] and kwargs.get("sliding_window") != mask._window):
+    if not is_causal or (attend is mask._stock.get("flash") and kwargs.get("sliding_window") != mask._window):
         return "its attention's options differ from its mask"
     if len({gemm_dtype(each, each) for each in operands}) > 1:
         return "its queries, keys and values differ in dtype"
@@ -137,7 +122,7 @@ def _attend_in_boxes(
 ) -> Tensor:
     """Calls the model's own attention and mask functions, once for each box."""
     packing, (query, key, value) = mask._packing, operands
-    if not str(getattr(attend, "__module__", "")).startswith("transformers") or attend is _stock["flex"]:
+    if not str(getattr(attend, "__module__", "")).startswith("transformers") or "flex" in attend.__name__:
         raise CannotShare(f"its attention function, {getattr(attend, '__name__', attend)}, is not one that can be cut")
     _require_one_row(packing, operands)
     for name, given in (*enumerate(args), *kwargs.items()):
@@ -171,18 +156,11 @@ def _attend(attend: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return attend(module, *args, **kwargs)
 
 
-_stock: dict[str, Callable[..., Any]] = {}  # transformers' attention functions, whose work the op can do
-
-
 @functools.cache
 def _install() -> None:
     """Both look-ups give what they gave before, unless a packed pass or its backward pass is under way."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.integrations.flash_attention import flash_attention_forward
-    from transformers.integrations.flex_attention import flex_attention_forward
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    _stock.update(sdpa=sdpa_attention_forward, flash=flash_attention_forward, flex=flex_attention_forward)
     attention_for, mask_for = AttentionInterface.get_interface, AttentionMaskInterface.__getitem__
 
     @functools.wraps(attention_for)

@@ -58,9 +58,9 @@ class Body:
 
     def fingerprint(self, device: torch.device) -> int:
         """Changes when the model must be probed again; if it is sharded, never for what one rank may do alone."""
-        kernels = implementations_of(self.model)
+        settings = *implementations_of(self.model), getattr(text_config(self.model), "is_causal", True)
         dtypes = [getattr(next(self.model.parameters(), None), "dtype", None), autocast_dtype(device)]
-        whole = device.type, self.model.training, self.is_probed_in_grad_mode, self._is_split, *kernels, *dtypes
+        whole = device.type, self.model.training, self.is_probed_in_grad_mode, self._is_split, *settings, *dtypes
         forwards = [_code_of(kind.forward) for kind in self._kinds]
         noted: set[type] = {float} if is_sharded(self.model) else {float, bool, torch.Tensor}
         return hash((*whole, *forwards, *[_signature(module, noted) for module in self.modules]))

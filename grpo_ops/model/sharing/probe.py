@@ -136,7 +136,7 @@ class _Runs:
         verdict.has_run = True
         if has_drawn():
             raise CannotShare("it draws random numbers, as dropout does, and a prefix's rows would share one draw")
-        states = ModuleStates(modules)
+        states = ModuleStates([each for each in self._body.model.modules() if each not in self._body.outside])
         with self._watch.telling(survivors := Survivors(ids.shape)):
             plain = self._run(ids)
         plain = self._plain = plain.clone()  # or this would be one
@@ -151,13 +151,16 @@ class _Runs:
         verdict.routes, verdict.is_coarse = survey.routes, survey.is_coarse
         noise = token_errors(first[2], first[0])
         between_runs = [token_errors(self._run(ids), plain) for _ in range(self._repeats)]
-        self._rounding = max(_ROUNDING, *(4 * float(each.max()) for each in (noise, *between_runs)))
+        varying = [min(verdict.gross, 4 * float(each.max())) for each in between_runs]  # one token may change experts
+        self._rounding = max(_ROUNDING, 4 * float(noise.max()), *varying)
         # Other neighbours give an expert another number of tokens, and a quantiser other scales.
         differ = self._differ_grossly if survey.is_coarse else self._differ
         if survey.why_rows_mix:
             self.why_rows_differ = survey.why_rows_mix
         elif not (plain.isfinite() | plain.isneginf()).all():
             self.why_rows_differ = "its results for a few ids are not finite"
+        elif any(each.median() > verdict.gross / 4 for each in between_runs):
+            self.why_rows_differ = "its results vary from run to run by more than rounding"
         elif noise.median() > (verdict.gross / 4 if survey.is_coarse else _ROUNDING) or differ(plain[0], first[0]):
             self.why_rows_differ = "a row's results depend on the other rows"
         elif self._differ(plain[1:, :_PREFIX], plain[:1, :_PREFIX]):

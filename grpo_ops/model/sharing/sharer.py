@@ -84,6 +84,7 @@ class _Attempt:
     def __init__(self, sharer: Sharer, forward: Callable[..., Any], call: ModelCall) -> None:
         self._sharer, self._forward, self._call = sharer, forward, call
         self._audit: audit.Audit | None = None
+        self._packing: Packing | None = None
         self._is_compiled = False
 
     @functools.cached_property
@@ -145,7 +146,8 @@ class _Attempt:
             self._audit = audit.Audit(self._body, self._forward, verdict, self._call, tree)
         if form == PACKED:
             assert trunk is not None
-            stack.enter_context(forms.packed(trunk, tree, Packing(tree, is_compiled=self._is_compiled)))
+            self._packing = Packing(tree, is_compiled=self._is_compiled)
+            stack.enter_context(forms.packed(trunk, tree, self._packing))
         else:
             stack.enter_context(forms.token_wise(trunk, [self._body.modules[at] for at in verdict.blocks], tree))
         return shared
@@ -182,7 +184,7 @@ class _Attempt:
     def finish(self, output: Any) -> None:
         if self._audit is not None:
             self._audit.check(output)
-        note(self.outcome)
+        note(self.outcome._replace(why_boxes=None if self._packing is None else self._packing.why_boxes))
 
     @without_dynamo
     def rule_out(self, why: str) -> None:

@@ -32,7 +32,7 @@ def traceless(
     body: Body, device: torch.device, *, grad_mode: bool = False, may_compile: bool = False
 ) -> Iterator[Callable[[], bool]]:
     """Gives a function that tells whether random numbers have been drawn."""
-    model, modules = body.model, [*body.outside, *body.modules]
+    model, modules = body.model, list(body.model.modules())
     with _one_at_a_time, contextlib.ExitStack() as stack:
         stack.enter_context(internals.unprofiled())  # these runs would be most of a trace
         random_state = RandomState(device, *(each.device for each in model.parameters()))
@@ -46,11 +46,11 @@ def traceless(
         stack.callback(collector.reset, collector.set(Collecting()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         warnings.filterwarnings("default", module="grpo_ops.kernels")  # a failed first-use check is told only once
-        stack.enter_context(with_tiled_sdpa(device))
         stack.enter_context(torch.set_grad_enabled(grad_mode))
         stack.enter_context(internals.without_saved_tensor_hooks())  # they would expect a backward pass
         if not may_compile:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(with_tiled_sdpa(device))
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
         for table, key in _observers(modules):
             stack.callback(_put_back, table, key, table[key])
