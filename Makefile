@@ -55,8 +55,8 @@ peers: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --no-deps liger-kernel==0.8.7 'unsloth-zoo==2026.10.*'
 
 # The tests run on the newest releases, whatever was installed before. A pip that is held to older ones says so.
-$(VENV)/.dev: pyproject.toml tests/newest.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --requirement tests/newest.txt --editable '.[dev]'
+$(VENV)/.dev: pyproject.toml tests/requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --requirement tests/requirements.txt --editable '.[dev]'
 	touch $@
 
 $(BIN)/python:

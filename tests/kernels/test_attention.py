@@ -92,7 +92,7 @@ def test_results_and_gradients(kernel, dtype, tree, window, heads, sizes):
     ]
     with pytest.MonkeyPatch.context() as patches, flash_on_cpu():
         patches.setattr(op, "choose_kernel", lambda *_: kernel)
-        patches.setattr(blockwise, "_BLOCK", 16)
+        patches.setattr(blockwise, "_BLOCK", 32)
         found = op.tree_attention(*leaves, segments_of(paths, counts, device), 0.3, window).attended
         found = [found, *torch.autograd.grad(found, leaves, upstream.to(device))]
     roundings = 4 if dtype.itemsize == 2 else 16  # only half precision has wider sums
@@ -238,7 +238,7 @@ def test_what_flash_asks_of_cuda():
 @knows_cuda
 def test_without_flash_sdpa_gets_what_its_memory_efficient_kernel_takes(monkeypatch):
     def noting(query, key, value, mask, scale):
-        calls.append((key.shape[1], mask.is_contiguous(), mask.shape[1] % 16, torch.backends.cuda.cudnn_sdp_enabled()))
+        calls.append((key.shape[1], mask.is_contiguous(), mask.shape[3] % 16, torch.backends.cuda.cudnn_sdp_enabled()))
         assert mask.device == CUDA
         return torch.empty_like(query)
 
@@ -246,7 +246,7 @@ def test_without_flash_sdpa_gets_what_its_memory_efficient_kernel_takes(monkeypa
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
     with FakeTensorMode():
         SdpaBlocks().forward(fake_group(torch.float32))
-    assert calls == [(4, True, 0, False)] * 3
+    assert calls == [(4, True, 0, False)]  # one call for the three short segments
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
