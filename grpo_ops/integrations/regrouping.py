@@ -16,7 +16,10 @@ def regrouped(batches: list[dict[str, Any]], span: int) -> list[dict[str, Any]]:
     whole = {name: _joined(name, [batch[name] for batch in batches]) for name in batches[0]}
     whole = utils.split_pixel_values_by_grid(whole)
     whole = utils.permute_sequence_dict(whole, _by_prompt(whole, span * len(batches[0]["prompt_ids"])))
-    return [utils.unsplit_pixel_values_by_grid(batch) for batch in utils.split_tensor_dict(whole, len(batches))]
+    cut = [utils.unsplit_pixel_values_by_grid(batch) for batch in utils.split_tensor_dict(whole, len(batches))]
+    # TRL would give the vision tower an empty batch, and going around the tower would leave other ranks waiting.
+    lacks_images = any(batch.get("pixel_values") is not None and not any(batch["num_images"]) for batch in cut)
+    return batches if lacks_images else cut
 
 
 def _by_prompt(batch: dict[str, Any], run: int) -> Tensor:

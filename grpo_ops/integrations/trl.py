@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from grpo_ops.api.grpo import grpo_loss
 from grpo_ops.api.logprobs import selective_log_softmax
@@ -108,7 +109,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         is_overridden = any(
             _function_of(getattr(self, name)) is not getattr(GRPOTrainer, name) for name in _AROUND_THE_LOSS
         )
-        if is_overridden or not shares_prefixes(self.model):
+        has_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in self.model.modules())
+        if is_overridden or has_batch_norm or not shares_prefixes(self.model):
             return False
         with self.accelerator.autocast():
             return is_known_to_share(base_model_of(language_model(self.model)))
@@ -226,7 +228,10 @@ class _StandIn:
         start, support = input_ids.shape[1] - self.completion_width, inputs.pop("support_ids", None)
         multiple, config = self.trainer.pad_to_multiple_of or 1, self.trainer.model.config.get_text_config()
         ids = input_ids if all(map(shares_prefixes, {self.trainer.model, self.model})) else None  # policy and reference
-        layout = Layout.of(attention_mask[:, :start], attention_mask[:, start:], multiple, needs_prompts=False, ids=ids)
+        kept = attention_mask
+        if inputs.get("pixel_values") is not None:
+            kept = _with_masked_images(attention_mask, input_ids, self.trainer.model.config)
+        layout = Layout.of(kept[:, :start], kept[:, start:], multiple, always_moves=False, ids=ids)
         wants_aux_loss = inputs.pop("output_router_logits", False)
         if getattr(config, "output_router_logits", False):
             inputs["output_router_logits"] = False  # the model's own balancing loss fails if no layer is sparse
@@ -240,8 +245,19 @@ class _StandIn:
         support = None if support is None else support[:, start:]
         logprobs, entropy = self.score(output.logits, input_ids[:, start:], attention_mask[:, start:], support)
         if wants_aux_loss:
-            self.aux_loss = _balancing_loss(config, router_logits, layout.attention_mask)
+            self.aux_loss = _balancing_loss(config, router_logits, attention_mask.gather(1, layout.source))
         return SimpleNamespace(log_probs=logprobs, entropy=entropy, aux_loss=self.aux_loss)
+
+
+def _with_masked_images(mask: Tensor, ids: Tensor, config: Any) -> Tensor:
+    """TRL masks a truncated episode but passes its images, whose tokens must stay. No scored token follows them."""
+    if (image_token := getattr(config, "image_token_id", None)) is None:
+        return mask
+
+    def up_to_the_last(marks: Tensor) -> Tensor:
+        return marks.flip(1).cumsum(1).flip(1) > 0
+
+    return mask.masked_fill(up_to_the_last(ids == image_token) & ~up_to_the_last(mask != 0), 1)
 
 
 def _balancing_loss(config: Any, router_logits: list[Tensor], mask: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ class Layout:
     moves: bool = True
     shares: bool = False
     tree: Tree | None = None  # of the ids, if they move
+    closes_gap: bool = False  # in a completion
 
     @classmethod
     def of(
@@ -32,27 +33,30 @@ class Layout:
         completion_mask: Tensor,
         multiple: int = 1,
         *,
-        needs_prompts: bool = True,
+        always_moves: bool = True,
         ids: Tensor | None = None,
     ) -> "Layout":
         """As wide as the longest row, rounded up to `multiple` where the batch has that many columns.
 
-        Without `needs_prompts`, a batch in which some token is predicted from padding stays as it is. With the
+        Without `always_moves`, a batch in which some token is predicted from padding stays as it is. With the
         `[B, P + T]` `ids`, the layout has their tree.
         """
         mask, prompt_width = torch.cat([prompt_mask, completion_mask], dim=1), prompt_mask.shape[1]
         live = mask != 0
         lengths, unprompted = live.sum(1), live[:, prompt_width:].any(1) & ~live[:, :prompt_width].any(1)
         not_binary = live & (mask != 1)
-        facts = (lengths.max(), unprompted.any(), not_binary.any(), not_binary[:, :prompt_width].any())
+        counts = live.cumsum(1)
+        gaps = (live[:, 1:] > live[:, :-1]) & (counts[:, :-1] > 0)  # their last columns
+        gaps = gaps[:, prompt_width:] if always_moves else gaps
+        facts = (lengths.max(), unprompted.any(), gaps.any(), not_binary.any(), not_binary[:, :prompt_width].any())
         source = torch.argsort(~live, dim=1, stable=True)
         found = lengths[:0] if ids is None else overlaps(ids.gather(1, source)[..., None], lengths)
         on_host = torch.cat([torch.stack(facts), found.flatten()]).tolist()  # the one host sync
-        longest, lacks_prompt, bad_mask, bad_prompt_mask, *on_host = on_host
+        longest, lacks_prompt, has_gap, bad_mask, bad_prompt_mask, *on_host = on_host
         if bad_mask:
             name = "prompt_attention_mask" if bad_prompt_mask else "completion_attention_mask"
             raise ValueError(f"{name} holds {mask[not_binary][0].item()}; expected only 0 and 1")
-        if lacks_prompt and not needs_prompts:
+        if (lacks_prompt or has_gap) and not always_moves:
             columns = torch.arange(mask.numel(), device=mask.device).view(mask.shape)
             predictors = columns[:, prompt_width - 1 : -1]
             return cls(columns % mask.shape[1], live, predictors, prompt_width, moves=False, shares=ids is not None)
@@ -63,9 +67,10 @@ class Layout:
         width = max(longest, 2)  # a single column would be taken for a decoding step
         width = min(width + -width % multiple, mask.shape[1])
         source, tree = source[:, :width], None if ids is None else Tree(found, on_host, width)
-        predictors = (live.cumsum(1)[:, prompt_width - 1 : -1] - 1).clamp(min=0)
+        predictors = (counts[:, prompt_width - 1 : -1] - 1).clamp(min=0)
         predictors = predictors + width * torch.arange(len(mask), device=mask.device)[:, None]
-        return cls(source, live.gather(1, source), predictors, prompt_width, shares=ids is not None, tree=tree)
+        live, shares = live.gather(1, source), ids is not None
+        return cls(source, live, predictors, prompt_width, shares=shares, tree=tree, closes_gap=bool(has_gap))
 
     @property
     def attention_mask(self) -> Tensor:
