@@ -4,6 +4,7 @@ TRL calls `model(..., labels=..., fused_lm_head=True)` for log-probs. It is hand
 its own code still batches the images, runs the entropy controller and writes every log.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -26,6 +27,7 @@ from grpo_ops.losses.config import LossConfig
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.compile import language_model
 from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.sharing.outcome import PLAIN, listening, note
 from grpo_ops.model.sharing.verdicts import is_known_to_share
 from grpo_ops.trainer.forward import forward_in_layout, shares_prefixes
 from grpo_ops.trainer.layout import Layout
@@ -50,6 +52,8 @@ _PARTS_OF_THE_LOSS = ("_get_per_token_logps_and_entropies", "get_off_policy_mask
 # An override of one of these sees a micro-batch, and may do something that depends on its rows.
 _AROUND_THE_LOSS = ("training_step", "_prepare_inputs", "compute_loss", "_compute_loss")
 
+_TOKEN_METRICS = _TRUNK_TOKENS, _BATCH_TOKENS = "sharing/trunk_tokens", "sharing/batch_tokens"
+
 _ALSO_THE_MODEL_S = {"labels", "shift_labels", "num_items_in_batch"}  # of the arguments of TRL's forward
 
 _Score = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]  # logits, ids, mask, support
@@ -61,6 +65,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     @functools.wraps(trl.GRPOTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._unlogged_tokens = collections.Counter[str]()
         if _VERSION != _TESTED_VERSION:
             _warn_of_untested_version()
         for module in self.model.modules():
@@ -126,9 +131,15 @@ class GRPOTrainer(trl.GRPOTrainer):
         )
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        if not self._has_stock_loss():
-            return super()._compute_loss(model, inputs)
+        loss = self._fused_loss(model, inputs) if self._has_stock_loss() else super()._compute_loss(model, inputs)
+        # Every rank gets here, whatever form its passes took: TRL has just reduced its own metrics.
+        counts = torch.tensor([self._unlogged_tokens.pop(name, 0) for name in _TOKEN_METRICS])
+        totals = self.accelerator.reduce(counts.to(self.accelerator.device), reduction="sum").tolist()
+        for name, total in zip(_TOKEN_METRICS, totals, strict=True):
+            self._metrics["train" if self.model.training else "eval"][name].append(total)
+        return loss
 
+    def _fused_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         steps, old_logprobs, losses = self.current_gradient_accumulation_steps, inputs.get("old_per_token_logps"), []
         tokens_per_rank = inputs["num_items_in_batch"].clamp(min=1) / self.accelerator.num_processes
 
@@ -241,6 +252,7 @@ class _StandIn:
             if self.trainer.args.cast_lm_head_to_fp32:
                 stack.enter_context(_head_outside_autocast(self.model))
             router_logits = stack.enter_context(_router_logits_of(self.model)) if wants_aux_loss else []
+            stack.enter_context(_counting_tokens(self.trainer._unlogged_tokens, layout.live.numel()))
             output = forward_in_layout(self.model, input_ids, layout, inputs)
         support = None if support is None else support[:, start:]
         logprobs, entropy = self.score(output.logits, input_ids[:, start:], attention_mask[:, start:], support)
@@ -267,6 +279,16 @@ def _balancing_loss(config: Any, router_logits: list[Tensor], mask: Tensor) -> T
     if not router_logits:
         return torch.zeros((), device=mask.device)
     return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], config.num_experts_per_tok, mask)
+
+
+@contextlib.contextmanager
+def _counting_tokens(counts: collections.Counter[str], total: int) -> Iterator[None]:
+    with listening() as outcomes:
+        yield
+    for outcome in outcomes:
+        note(outcome)  # for whoever listens around the trainer
+    saved = max((each.total - each.distinct for each in outcomes if each.form != PLAIN), default=0)
+    counts.update({_TRUNK_TOKENS: total - saved, _BATCH_TOKENS: total})
 
 
 @contextlib.contextmanager

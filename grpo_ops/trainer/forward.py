@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Collection, Iterator, MutableMapping
 from types import SimpleNamespace
 from typing import Any
@@ -54,7 +55,7 @@ def completion_forward(
         prompt_ids: `[B, P]`, padded on either side.
         completion_ids: `[B, T]`.
         prompt_attention_mask: `[B, P]`, 0 on padding.
-        completion_attention_mask: `[B, T]`, 0 on padding. Tokens that only the loss ignores stay 1.
+        completion_attention_mask: `[B, T]`, 0 on padding. Tokens that only the loss ignores stay 1: a gap warns.
         align: Other outputs to return as `[B, T, ...]`, like the logits: `["values"]`, or `["hidden_states"]`.
         model_inputs: Passed on. Those with an entry for each token move with their tokens.
 
@@ -63,6 +64,7 @@ def completion_forward(
     """
     _check_ids(prompt_ids, completion_ids)
     _check_inputs(model_inputs)
+    _check_token_types(model_inputs, prompt_ids, completion_ids)
     model_inputs.pop("logits_to_keep", None)  # deferred rows cost nothing, and the layout moves those that are wanted
     input_ids = torch.cat([prompt_ids, completion_ids], dim=1)
     layout = Layout.of(
@@ -72,6 +74,13 @@ def completion_forward(
     )
     if isinstance(align, str) or not isinstance(align, Collection):
         raise TypeError(f"align is {align!r}; expected a list of the outputs' names")
+    if layout.closes_gap:
+        warnings.warn(
+            "grpo_ops: completion_attention_mask has a 0 before a 1 in a row, which takes that token out of the "
+            "context of those after it. To leave tokens such as tool output out of the loss alone, keep them at 1 "
+            "here, and set them to 0 in the `mask` of grpo_loss or selective_log_softmax. Pad on the right.",
+            stacklevel=2,
+        )
     return forward_in_layout(model, input_ids, layout, model_inputs, align)
 
 
@@ -124,6 +133,17 @@ def _check_inputs(model_inputs: dict[str, Any]) -> None:
         layers = getattr(model_inputs.get(name), "layers", ())
         if any(layer.get_seq_length() for layer in layers if hasattr(layer, "get_seq_length")):
             raise TypeError(f"{name} holds earlier tokens; expected {_REFUSED_INPUTS['past_key_values']}")
+
+
+def _check_token_types(model_inputs: dict[str, Any], prompt_ids: Tensor, completion_ids: Tensor) -> None:
+    """Types that do not mark the images mark a prefix that looks ahead, which a completion of type 0 would join."""
+    types = model_inputs.get("token_type_ids")
+    is_continued = isinstance(types, Tensor) and types.shape == prompt_ids.shape and completion_ids.numel() > 0
+    if is_continued and model_inputs.get("pixel_values") is not None and not model_inputs["token_type_ids"].any():
+        raise ValueError(
+            "token_type_ids is 0 for the whole prompt, images included, so the completion's type is not known; "
+            "expected [B, P + T], with 1 for the completion if type 0 attends in both directions"
+        )
 
 
 def _mask_for(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:

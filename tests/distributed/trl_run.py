@@ -6,6 +6,7 @@ import sys
 import torch
 import trl
 from accelerate import PartialState
+from accelerate.utils import gather_object
 
 import grpo_ops
 from grpo_ops.integrations.trl import GRPOTrainer
@@ -46,6 +47,10 @@ def _train_on_two_ranks(checkpoint, directory, read_weights=weights, **settings)
     grpo_ops.compile(trainer.model, strict=True)
     assert trainer.accelerator.num_processes == 2
     torch.save(_update(trainer, read_weights), f"{directory}/{trainer.accelerator.process_index}.pt")
+    # Each rank's micro-batches hold rows of other lengths, so a count that is not reduced differs.
+    counts = [[log[f"sharing/{name}_tokens"] for name in ("trunk", "batch")] for log in trainer.state.log_history[:2]]
+    first, second = gather_object([counts])
+    assert first == second
 
 
 def train_under_zero_3(checkpoint, directory):

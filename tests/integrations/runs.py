@@ -15,7 +15,7 @@ from grpo_ops.integrations import regrouping
 from grpo_ops.integrations.trl import GRPOTrainer
 
 PROMPTS = ["w10 w11", "w20 w21 w22 w23 w24", "w30 w31 w32 w33 w34 w35 w36 w37 w38", "w40", "w50 w51 w52", "w60 w61"]
-_TIMINGS = ("time", "per_second")
+_NOT_COMPARED = ("time", "per_second", "sharing/")
 _BY_MICRO_BATCH = re.compile(r"kl|entropy|clip_ratio/.*|cispo_clip_ratio|vespo/.*")
 
 
@@ -66,12 +66,14 @@ def weights(trainer):
 
 
 def train(trainer, **arguments):
-    """The change in the weights, and the logs without their timings."""
+    """The change in the weights, and the logs without their timings and the drop-in's own."""
     before = weights(trainer)
     trainer.train(**arguments)
-    history = trainer.state.log_history
-    logs = [{key: value for key, value in log.items() if not any(word in key for word in _TIMINGS)} for log in history]
-    return weights(trainer) - before, logs
+    return weights(trainer) - before, [comparable(log) for log in trainer.state.log_history]
+
+
+def comparable(log):
+    return {key: value for key, value in log.items() if not any(word in key for word in _NOT_COMPARED)}
 
 
 def without_means_of_micro_batches(logs):

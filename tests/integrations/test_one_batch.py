@@ -10,7 +10,7 @@ import trl
 
 import grpo_ops
 from grpo_ops.integrations.trl import GRPOTrainer
-from tests.integrations.runs import make_trainer, train
+from tests.integrations.runs import comparable, make_trainer, train
 from tests.observe import ops_called
 from tests.trainer.alone import logprobs_alone, take_gradients, text_rows
 
@@ -40,7 +40,7 @@ def step(trainer, inputs):
     return (
         loss.item(),
         take_gradients(trainer.model),
-        {key: value for key, (value,) in trainer._metrics["train"].items()},
+        {key: value for key, (value,) in comparable(trainer._metrics["train"]).items()},
     )
 
 

@@ -1,7 +1,11 @@
 """The drop-in shares prompts in each of its passes, and brings a group together where the update allows."""
 
+from unittest import mock
+
 import pytest
 import torch
+import trl
+from datasets import Dataset
 
 import grpo_ops
 from grpo_ops.integrations.regrouping import regrouped
@@ -94,3 +98,29 @@ def test_old_reference_and_training_passes(checkpoint, tmp_path, peft, share):
     with listening() as outcomes:
         trainer.train()
     assert [each.form for each in outcomes] == ["packed" if share is None else "plain"] * 6
+
+
+@pytest.mark.parametrize("settings", [{}, dict(top_entropy_quantile=0.5)], ids=["our loss", "TRL's"])
+@pytest.mark.parametrize("share", [None, False])
+def test_the_trunk_s_tokens_are_logged_beside_the_batch_s(checkpoint, tmp_path, settings, share):
+    settings = dict(settings, beta=0.1, max_steps=2, eval_strategy="steps", eval_steps=1)
+    dataset = Dataset.from_dict({"prompt": [" ".join([f"w{word}"] * word) for word in range(10, 16)]})
+    trainer, passes = make_trainer(GRPOTrainer, checkpoint(), tmp_path, dataset=dataset, **settings), {}
+    grpo_ops.compile(trainer.model, share_prefixes=share)
+    stock = trl.GRPOTrainer._get_per_token_logps_and_entropies
+
+    def recording(self, model, ids, mask, *arguments, **others):
+        key = ("", self.state.global_step + 1) if self.model.training else ("eval_", self.state.global_step)
+        rows = [row[live != 0].tolist() for row, live in zip(ids, mask, strict=True)]
+        passes.setdefault(key, []).extend(rows[at : at + 4] for at in range(0, len(rows), 4))
+        return stock(self, model, ids, mask, *arguments, **others)
+
+    with mock.patch.object(trl.GRPOTrainer, "_get_per_token_logps_and_entropies", recording):
+        trainer.train()
+    logged = {(name, log["step"]): value for log in trainer.state.log_history for name, value in log.items()}
+    assert len(passes) == 4
+    for (prefix, step), batches in passes.items():
+        padded = sum(len(rows) * max(map(len, rows)) for rows in batches)
+        distinct = sum(len({tuple(row[: at + 1]) for row in rows for at in range(len(row))}) for rows in batches)
+        assert logged[f"{prefix}sharing/batch_tokens", step] == padded / 2  # the mean of two micro-batches
+        assert logged[f"{prefix}sharing/trunk_tokens", step] == (distinct if share is None else padded) / 2

@@ -1,6 +1,7 @@
 """What `completion_forward` passes to a model and takes back, on plain modules."""
 
 import dataclasses
+import warnings
 from collections import namedtuple
 
 import pytest
@@ -71,6 +72,7 @@ def test_under_torch_compile():
     assert_right_logits(torch.compile(Takes(), backend="eager"), text_rows().batch())
 
 
+@pytest.mark.filterwarnings("ignore:grpo_ops. completion_attention_mask has a 0 before a 1")
 @settings(max_examples=25)
 @given(st.integers(1, 3), st.integers(1, 4), st.integers(0, 4), st.integers(0, 1000))
 def test_padding_may_be_anywhere_and_hold_anything(rows, prompt_width, completion_width, seed):
@@ -84,6 +86,27 @@ def test_padding_may_be_anywhere_and_hold_anything(rows, prompt_width, completio
         batch[f"{name}_attention_mask"] = live.to((torch.bool, torch.int32, torch.float32)[seed % 3])
     if completion_width or prompt_width > 1:
         assert_right_logits(Recurrent(), batch)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "warns"),
+    [
+        ([1, 1, 1], [1, 0, 0, 1], True),
+        ([1, 1, 1], [0, 1, 1, 0], True),
+        ([1, 1, 0], [0, 1, 1, 1], True),
+        ([0, 1, 1], [1, 1, 0, 0], False),
+        ([1, 0, 0], [1, 1, 1, 1], False),
+        ([1, 1, 1], [0, 0, 0, 0], False),
+    ],
+    ids=str,
+)
+def test_a_gap_inside_a_completion_warns(prompt, completion, warns):
+    batch = text_rows((3, 3), (4, 4)).batch()
+    batch["prompt_attention_mask"][1], batch["completion_attention_mask"][1] = map(torch.tensor, (prompt, completion))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_right_logits(Recurrent(), batch)
+    assert [each.filename for each in caught if "in the `mask` of grpo_loss" in str(each.message)] == [__file__] * warns
 
 
 @pytest.mark.parametrize("shape", [(3, 9), (3, 16), (3, 16, 4), (5, 2)])

@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
@@ -81,6 +82,25 @@ def test_the_mask_is_dropped_only_where_that_is_exact(model_type, overrides, inp
     assert ("attention_mask" in seen) == gets_mask
     assert seen["input_ids"].shape == (3, 13)
     torch.testing.assert_close(logprobs.double(), logprobs_alone(model, rows), rtol=0, atol=2e-5)
+
+
+def test_a_completion_never_joins_a_prefix_that_looks_ahead():
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    text = dict(sizes, model_type="gemma", vocab_size=256, num_key_value_heads=1, head_dim=8)
+    vision = dict(sizes, model_type="siglip_vision_model", image_size=16, patch_size=8)
+    config = transformers.PaliGemmaConfig(
+        text_config=text, vision_config=vision, image_token_index=200, projection_dim=16, hidden_size=16
+    )
+    model, pixels = transformers.PaliGemmaForConditionalGeneration(config).eval(), torch.randn(1, 3, 16, 16)
+    prompt, tokens = torch.tensor([[200] * 4 + [11, 12]]), torch.tensor([[21, 22, 23]])
+    with pytest.raises(ValueError, match="the completion's type is not known"):
+        grpo_ops.completion_forward(model, prompt, tokens, pixel_values=pixels, token_type_ids=torch.zeros_like(prompt))
+
+    ids, types = torch.cat([prompt, tokens], 1), torch.tensor([[0] * 6 + [1] * 3])
+    logits = grpo_ops.completion_forward(model, prompt, tokens, pixel_values=pixels, token_type_ids=types).logits
+    for end in range(6, 9):
+        expected = model(ids[:, :end], pixel_values=pixels, token_type_ids=types[:, :end]).logits[0, -1]
+        torch.testing.assert_close(logits[0, end - 6] + 0, expected)
 
 
 def test_the_auxiliary_loss_ignores_padding_and_keeps_its_gradient():
