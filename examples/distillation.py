@@ -33,13 +33,13 @@ def distil(name, steps):
 
     history = []
     for step in range(steps):
-        tokens, mask = sample(student, tokenizer, prompts.to(DEVICE))
-        masks = dict(prompt_attention_mask=prompts["attention_mask"], completion_attention_mask=mask)
+        tokens, attention_mask, loss_mask = sample(student, tokenizer, prompts.to(DEVICE))
+        masks = dict(prompt_attention_mask=prompts["attention_mask"], completion_attention_mask=attention_mask)
         logits, targets = (
             grpo_ops.completion_forward(model, prompts["input_ids"], tokens, **masks).logits
             for model in (student, teacher)
         )
-        loss = grpo_ops.divergence(logits, targets, kind="reverse_kl", mask=mask, reduction="mean")
+        loss = grpo_ops.divergence(logits, targets, kind="reverse_kl", mask=loss_mask, reduction="mean")
         loss.backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()

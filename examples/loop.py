@@ -17,20 +17,23 @@ GROUP_SIZE = 8
 QUESTIONS = ["What is the capital of Peru?", "What is 2 + 3?", "Name a colour.", "Say hello."]
 
 
-def grpo(logits, tokens, advantages, mask, ref_logprobs):
+def grpo(logits, tokens, advantages, loss_mask, ref_logprobs):
     config = grpo_ops.LossConfig(beta=0.01)
-    return grpo_ops.grpo_loss(logits, tokens, advantages, mask=mask, ref_logprobs=ref_logprobs, config=config).loss
+    out = grpo_ops.grpo_loss(logits, tokens, advantages, mask=loss_mask, ref_logprobs=ref_logprobs, config=config)
+    return out.loss
 
 
 def sample(model, tokenizer, prompts):
-    """Each prompt's completion, and a mask that is 1 up to and including its end token."""
+    """Each prompt's completion, the mask of the tokens that the model reads, and that of those it trains on."""
     ends = model.generation_config.eos_token_id or tokenizer.eos_token_id
     sampling = dict(do_sample=True, temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)
     with grpo_ops.generation_mode(model):
         sequences = model.generate(**prompts, **sampling, max_new_tokens=16, eos_token_id=ends)
     tokens = sequences[:, prompts["input_ids"].shape[1] :]
     is_end = torch.isin(tokens, torch.tensor(ends, device=DEVICE)).long()
-    return tokens, is_end.cumsum(1) - is_end == 0
+    attention_mask = is_end.cumsum(1) - is_end == 0  # up to and including the end token
+    loss_mask = attention_mask.clone()  # with tools, set their output to 0 in this one alone
+    return tokens, attention_mask, loss_mask
 
 
 def group_advantages(rewards):
@@ -49,15 +52,15 @@ def train(name, steps, loss_function=grpo):
     for step in range(steps):
         chats = [[{"role": "user", "content": text}] for text in random.sample(QUESTIONS, 2) for _ in range(GROUP_SIZE)]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-        tokens, mask = sample(model, tokenizer, prompts.to(DEVICE))
-        rewards = -(mask.sum(1) - 8).abs().float()
+        tokens, attention_mask, loss_mask = sample(model, tokenizer, prompts.to(DEVICE))
+        rewards = -(loss_mask.sum(1) - 8).abs().float()
 
-        masks = dict(prompt_attention_mask=prompts["attention_mask"], completion_attention_mask=mask)
+        masks = dict(prompt_attention_mask=prompts["attention_mask"], completion_attention_mask=attention_mask)
         with torch.no_grad(), model.disable_adapter():
             logits = grpo_ops.completion_forward(model, prompts["input_ids"], tokens, **masks).logits
-            ref_logprobs = grpo_ops.selective_log_softmax(logits, tokens, mask=mask)
+            ref_logprobs = grpo_ops.selective_log_softmax(logits, tokens, mask=loss_mask)
         logits = grpo_ops.completion_forward(model, prompts["input_ids"], tokens, **masks).logits
-        loss_function(logits, tokens, group_advantages(rewards), mask, ref_logprobs).backward()
+        loss_function(logits, tokens, group_advantages(rewards), loss_mask, ref_logprobs).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -31,19 +31,19 @@ def train(name, steps):
         prompts = processor.apply_chat_template(
             chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         ).to(DEVICE)
-        tokens, mask = sample(model, processor.tokenizer, prompts)
+        tokens, attention_mask, loss_mask = sample(model, processor.tokenizer, prompts)
         is_right = [colour in answer.lower() for answer in processor.batch_decode(tokens, skip_special_tokens=True)]
-        rewards = torch.tensor(is_right, device=DEVICE).float() - 0.02 * mask.sum(1)
+        rewards = torch.tensor(is_right, device=DEVICE).float() - 0.02 * loss_mask.sum(1)
 
         logits = grpo_ops.completion_forward(
             model,
             prompts.pop("input_ids"),
             tokens,
             prompt_attention_mask=prompts.pop("attention_mask"),
-            completion_attention_mask=mask,
+            completion_attention_mask=attention_mask,
             **prompts,  # pixel_values, and whatever else this processor made
         ).logits
-        grpo_ops.grpo_loss(logits, tokens, group_advantages(rewards), mask=mask).loss.backward()
+        grpo_ops.grpo_loss(logits, tokens, group_advantages(rewards), mask=loss_mask).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         print(f"step {step + 1}: reward {rewards.mean():.2f}", flush=True)

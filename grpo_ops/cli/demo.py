@@ -30,7 +30,8 @@ class Rollout:
     prompt_ids: Tensor  # [B, P], padded on the left
     prompt_mask: Tensor
     completion_ids: Tensor  # [B, T]
-    completion_mask: Tensor
+    completion_mask: Tensor  # 0 on padding
+    loss_mask: Tensor  # also 0 on tool output, of which this task has none
     answers: list[str]
     rewards: Tensor  # [B]
 
@@ -58,7 +59,8 @@ def roll_out(model: Any, tokenizer: Any, tasks: list[Task], samples: int) -> Rol
     rewards = [
         tasks[row].reward(*sample) for row, *sample in zip(rows.tolist(), answers, is_end.any(1).tolist(), strict=True)
     ]
-    return Rollout(prompt_ids, prompt_mask, completion_ids, mask, answers, torch.tensor(rewards, device=model.device))
+    scores = torch.tensor(rewards, device=model.device)
+    return Rollout(prompt_ids, prompt_mask, completion_ids, mask, mask.clone(), answers, scores)
 
 
 def train_step(model: Any, optimizer: torch.optim.Optimizer, rollout: Rollout) -> grpo_ops.LossOutput:
@@ -71,7 +73,7 @@ def train_step(model: Any, optimizer: torch.optim.Optimizer, rollout: Rollout) -
         prompt_attention_mask=rollout.prompt_mask,
         completion_attention_mask=rollout.completion_mask,
     ).logits
-    output = grpo_ops.grpo_loss(logits, rollout.completion_ids, advantages, mask=rollout.completion_mask)
+    output = grpo_ops.grpo_loss(logits, rollout.completion_ids, advantages, mask=rollout.loss_mask)
     output.loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
@@ -113,7 +115,7 @@ def run(arguments: argparse.Namespace) -> int:
         rewards.append(rollout.rewards.mean().item())
         print(
             f"step {step:>3}/{arguments.steps}  reward {rewards[-1]:.2f}  entropy {output.metrics['entropy']:.2f}  "
-            f"tokens {rollout.completion_mask.sum():>3}  {time.monotonic() - started:4.0f} s",
+            f"tokens {rollout.loss_mask.sum():>3}  {time.monotonic() - started:4.0f} s",
             flush=True,
         )
 

@@ -11,7 +11,7 @@ from tests.integrations.test_one_batch import assert_same_step, in_training, pre
 from tests.tiny_models import IMAGE_TOKEN, VLMS, build
 from tests.trainer.alone import logprobs_alone, rows_for, text_rows
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:grpo_ops.*gap")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:grpo_ops. completion_attention_mask")]
 
 
 def picture(seed):
