@@ -129,6 +129,7 @@ def test_wrappers(wrapper, compiled, request):
     model = grpo_ops.compile(model, strict=True) if compiled else model
     if wrapper == "accelerate":
         request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+        AcceleratorState._reset_state(reset_partial_state=True)  # an earlier trainer may have left bf16 on
         model = Accelerator(cpu=True).prepare(model)
     elif wrapper == "ddp":
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
