@@ -14,6 +14,7 @@ from torch import Tensor
 F = TypeVar("F", bound=Callable[..., Any])
 REPLICATE_METHOD = "_replicate_for_data_parallel"  # what nn.DataParallel calls to copy a module
 CALL_METHOD = "_call_impl"  # what calling a module runs, hooks included
+COMPILED_CALL = "_compiled_call_impl"  # what `Module.compile` puts in its place
 COMPILED_MODULE = "_orig_mod"  # the child of what torch.compile returns
 WRAPPED_MODULES = "module", COMPILED_MODULE, "_fsdp_wrapped_module"  # also of DDP or DeepSpeed, and of FSDP1
 # What a tensor subclass is asked for under a private name.
@@ -197,6 +198,12 @@ def module_parents(model: torch.nn.Module) -> dict[Any, Any]:
                 parents[child] = module
                 pending.append(child)
     return parents
+
+
+@_serves(_SHARING)
+def parameter_kinds(modules: Iterable[torch.nn.Module]) -> dict[type, torch.nn.Module]:
+    """The classes of their parameters, each with a module that has one."""
+    return {type(parameter): each for each in modules for parameter in each._parameters.values()}
 
 
 @_serves("quantised heads")

@@ -64,6 +64,31 @@ def is_sharded(model: nn.Module) -> bool:
     return is_distributed() and any(is_dtensor(each) or is_gathered(each) for each in model.parameters())
 
 
+def sharding_groups(module: nn.Module) -> list["torch.distributed.ProcessGroup"]:
+    """The ranks with which `module` gathers its weights as it runs. None of them may run it more often than another."""
+    if not is_distributed():
+        return []
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    parameters: list[Any] = list(module.parameters())
+    layouts = dict.fromkeys((each.device_mesh, each.placements) for each in parameters if is_dtensor(each))
+    groups = [mesh.get_group(at) for mesh, ways in layouts for at, way in enumerate(ways) if not way.is_replicate()]
+    groups += [each.ds_process_group for each in parameters if deepspeed.is_partitioned(each)]
+    units = FullyShardedDataParallel.fsdp_modules(module)
+    groups += [each.process_group for each in units if each.sharding_strategy is not ShardingStrategy.NO_SHARD]
+    return list(dict.fromkeys(groups))
+
+
+def on_any_rank(groups: Sequence["torch.distributed.ProcessGroup"], device: torch.device, *flags: bool) -> list[bool]:
+    """Whether each flag is set here, or on another rank of the mesh that these groups span."""
+    if not groups:
+        return list(flags)
+    found = torch.tensor(flags, dtype=torch.int32, device=device)
+    for group in groups:
+        torch.distributed.all_reduce(found, torch.distributed.ReduceOp.MAX, group)
+    return [bool(each) for each in found.tolist()]
+
+
 def hold(parameter: Tensor) -> Held:
     if not is_distributed():
         return Held(parameter)

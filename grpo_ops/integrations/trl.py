@@ -26,8 +26,9 @@ from grpo_ops.integrations import regrouping
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.compile import language_model
-from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.overrides import state_within
 from grpo_ops.model.sharing.outcome import PLAIN, listening, note
+from grpo_ops.model.sharing.trunk import base_model_of
 from grpo_ops.model.sharing.verdicts import is_known_to_share
 from grpo_ops.trainer.forward import forward_in_layout, shares_prefixes
 from grpo_ops.trainer.layout import Layout
@@ -117,8 +118,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         has_batch_norm = any(isinstance(each, _BatchNorm) and each.training for each in self.model.modules())
         if is_overridden or has_batch_norm or not shares_prefixes(self.model):
             return False
+        is_trusted = bool(getattr(state_within(self.model), "share_prefixes", None))
         with self.accelerator.autocast():
-            return is_known_to_share(base_model_of(language_model(self.model)))
+            return is_known_to_share(base_model_of(language_model(self.model)), is_trusted=is_trusted)
 
     def _has_stock_loss(self) -> bool:
         # Neither evaluation nor an entropy quantile, which needs every score first, gains from a single pass.
@@ -312,7 +314,7 @@ def _router_logits_of(model: nn.Module) -> Iterator[list[Tensor]]:
         yield found
     if not calls:
         raise RuntimeError(f"{type(inner).__name__} never called its base_model, which gives the router logits")
-    found += calls[-1]  # a call that fails its audit is made again
+    found += calls[-1]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.model import overrides
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.overrides import STATE, State
-from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.sharing.trunk import base_model_of
 from grpo_ops.model.sharing.verdicts import require_sharing
 from grpo_ops.model.tied import head_or_tied
 
@@ -37,12 +37,13 @@ def compile(
     Args:
         model: A module with `get_output_embeddings()` or an `lm_head`, or one that multiplies by its embeddings'
             weight; or a wrapper around one.
-        strict: Raise, instead of warning, where logits would be built in full.
+        strict: Raise, instead of warning, where logits would be built in full, and with `share_prefixes=True` where
+            the model cannot share.
         trunk_backend: A `torch.compile` backend, such as `"inductor"`, for the decoder blocks.
         options: How the ops sweep the vocabulary.
         share_prefixes: Whether a prefix that rows share runs once, and padding not at all. By default that holds in
-            `completion_forward` and the TRL drop-in. With `True` it holds in every call, whose logits at padding then
-            mean nothing, and a model that cannot share is refused.
+            `completion_forward` and the TRL drop-in, if the trunk has no custom code. With `True` you answer for such
+            code, and it holds in every call, whose outputs at padding are then unspecified.
     """
     target = language_model(model)
     check_options(options)
@@ -51,7 +52,7 @@ def compile(
     if share_prefixes is not None and not isinstance(share_prefixes, bool):
         raise TypeError(f"share_prefixes is a {type(share_prefixes).__name__}; expected None or a bool")
     blocks = [] if trunk_backend is None else _decoder_blocks(target, trunk_backend)
-    if share_prefixes:
+    if share_prefixes and strict:
         require_sharing(base_model_of(target))
 
     if STATE not in vars(target):

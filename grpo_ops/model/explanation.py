@@ -1,5 +1,6 @@
 """`explain`: what the pass makes of a model."""
 
+import contextlib
 import math
 import textwrap
 from dataclasses import dataclass, replace
@@ -13,12 +14,11 @@ from grpo_ops.deferred.reporting import Collecting
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.model.compile import language_model
 from grpo_ops.model.interception import ForwardPass, intercepting
-from grpo_ops.model.overrides import STATE, state_within
-from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.overrides import STATE, request_for, state_within
 from grpo_ops.model.sharing.call import takes
-from grpo_ops.model.sharing.forms import handled
 from grpo_ops.model.sharing.outcome import TURNED_OFF, listening
 from grpo_ops.model.sharing.sharer import Sharer
+from grpo_ops.model.sharing.trunk import base_model_of
 from grpo_ops.model.step_costs import StepExplanation, explain_step
 from grpo_ops.model.tied import head_or_tied
 from grpo_ops.ops import public
@@ -105,14 +105,15 @@ def explain_forward(model: nn.Module, inputs: dict[str, Any]) -> Explanation:
         inputs = {"input_ids": torch.zeros((2, 8), dtype=torch.long, device=next(target.parameters()).device)}
         inputs |= {"use_cache": False} if takes(base, "use_cache") else {}
     reporter, options = Collecting(), vars(target)[STATE].options if STATE in vars(target) else ""
-    setting, blocks = (None, []) if state is None else (state.share_prefixes, state.compiled_blocks)
+    setting = None if state is None else state.share_prefixes
+    sharer = Sharer(replace(request_for(base, state, inputs), is_strict=False), warns=False)
     devices = list({parameter.device.index for parameter in target.parameters() if parameter.is_cuda})
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices),
         intercepting(ForwardPass(target, head, options, reporter, decodes=False)),
-        handled({} if setting is False else {base: Sharer(base, compiled_blocks=blocks)}),
         listening() as outcomes,
+        contextlib.nullcontext() if setting is False else sharer.installed(),
     ):
         output = target(**inputs)
     logits = _logits_in(output)

@@ -21,9 +21,11 @@ from grpo_ops.integrations import adapters
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.detours import undetoured
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
-from grpo_ops.model.sharing.body import base_model_of
-from grpo_ops.model.sharing.forms import handled, is_handled
+from grpo_ops.model.sharing.attempt import Request
+from grpo_ops.model.sharing.call import by_name
+from grpo_ops.model.sharing.forms import Handler, is_handled, pass_on
 from grpo_ops.model.sharing.sharer import Sharer
+from grpo_ops.model.sharing.trunk import base_model_of
 from grpo_ops.model.tied import head_or_tied
 
 STATE = "_grpo_ops"
@@ -67,16 +69,26 @@ def _enter_forward(model: nn.Module, stack: contextlib.ExitStack) -> ForwardPass
 
 
 @without_dynamo
-def _enter_sharing(model: nn.Module, inner: Callable[..., Any], stack: contextlib.ExitStack) -> Sharer | None:
-    """Returns the sharer if `inner` is the language model's own forward. Otherwise it waits for that to be called."""
-    state = vars(model)[STATE]
-    if not state.share_prefixes or is_handled(base := base_model_of(model)):
-        return None
-    sharer = Sharer(base, is_required=True, compiled_blocks=state.compiled_blocks)
-    if base is model and inner != original(model, CALL_METHOD):
-        return sharer
-    stack.enter_context(handled({base: sharer}))
-    return None
+def _enter_sharing(
+    model: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any, stack: contextlib.ExitStack
+) -> Handler:
+    """Returns what runs `inner`. A trunk within the model is shared when the model calls it."""
+    if not (state := vars(model)[STATE]).share_prefixes:
+        return pass_on
+    sharer = Sharer(request_for(base_model_of(model), state, by_name(model, args, kwargs)))
+    if is_handled(sharer.trunks[0]):
+        return pass_on
+    stack.enter_context(sharer.installed())
+    is_own_trunk = sharer.trunks == [model] and inner != original(model, CALL_METHOD)
+    return functools.partial(sharer.run, model) if is_own_trunk else pass_on
+
+
+def request_for(model: nn.Module, state: State | None, inputs: dict[str, Any]) -> Request:
+    request = Request(model, has_labels=inputs.get("labels") is not None)
+    if state is not None:
+        request.is_trusted, request.compiled_blocks = bool(state.share_prefixes), state.compiled_blocks
+        request.is_strict = request.is_trusted and state.policy.strict
+    return request
 
 
 def state_within(model: nn.Module) -> State | None:
@@ -89,8 +101,8 @@ def state_within(model: nn.Module) -> State | None:
 def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         forward_pass = _enter_forward(model, stack)
-        sharer = None if forward_pass is None else _enter_sharing(model, inner, stack)
-        output = inner(*args, **kwargs) if sharer is None else sharer(inner, args, kwargs)
+        run = pass_on if forward_pass is None else _enter_sharing(model, inner, args, kwargs, stack)
+        output = run(inner, args, kwargs)
     if forward_pass is not None and not forward_pass.reached_head:
         _report_skipped_head(forward_pass, output)
     return output
@@ -242,6 +254,10 @@ class Override:
         is_method = isinstance(self.replaced, MethodType) and self.replaced.__self__ is self.__self__
         return MethodType(self.replaced.__func__, model) if is_method else self.replaced
 
+    @property
+    def inner(self) -> Callable[..., Any]:
+        return self._inner(self.__self__)
+
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         if self.__self__ is not None:  # a pickle that does not go through `rebuild`
@@ -254,7 +270,7 @@ class Override:
     @property
     def __signature__(self) -> inspect.Signature:
         # generate() and trainers read it to learn which inputs the model takes.
-        return inspect.signature(self._inner(self.__self__))
+        return inspect.signature(self.inner)
 
     @property
     def __func__(self) -> Callable[..., Any]:
@@ -265,7 +281,7 @@ class Override:
     def __wrapped__(self) -> Callable[..., Any]:
         """accelerate removes its own wrapper by following this chain, and binds its end to the model."""
         own = getattr(type(self.__self__), self.__name__)
-        if inspect.unwrap(self._inner(self.__self__)) is inspect.unwrap(own):
+        if inspect.unwrap(self.inner) is inspect.unwrap(own):
             return self._unbound(own.__get__)
         return self.__func__
 

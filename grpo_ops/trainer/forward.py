@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 import warnings
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Collection, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,12 +21,12 @@ from grpo_ops.distributed.wrappers import unwrapped
 from grpo_ops.kernels.attention.sdpa import has_flash
 from grpo_ops.model.compile import policy_within
 from grpo_ops.model.interception import ForwardPass, intercepting
-from grpo_ops.model.overrides import State, is_overridden, state_within
-from grpo_ops.model.sharing.body import base_model_of
+from grpo_ops.model.overrides import State, is_overridden, request_for, state_within
+from grpo_ops.model.sharing.attempt import Planned
 from grpo_ops.model.sharing.call import text_config
-from grpo_ops.model.sharing.forms import handled
-from grpo_ops.model.sharing.outcome import PLAIN, TURNED_OFF, Outcome, note
-from grpo_ops.model.sharing.sharer import Planned, Sharer
+from grpo_ops.model.sharing.outcome import TURNED_OFF, note
+from grpo_ops.model.sharing.sharer import Sharer
+from grpo_ops.model.sharing.trunk import base_model_of
 from grpo_ops.model.tied import head_or_tied
 from grpo_ops.trainer.checkpointing import gradients_through_checkpoints
 from grpo_ops.trainer.layout import Layout
@@ -108,7 +108,7 @@ def forward_in_layout(
     by_name = "input_ids" in parameters or [each.kind for each in parameters.values()][1:] == [
         inspect.Parameter.VAR_KEYWORD
     ]
-    sharing = _sharing(base, state, layout, input_ids, inputs.get("attention_mask"))
+    sharing = _sharing(base, state, layout, input_ids, inputs)
     with _deferring(inner, state), gradients_through_checkpoints(base), sharing:
         output = model(input_ids=input_ids, **inputs) if by_name else model(input_ids, **inputs)
     return _aligned(SimpleNamespace(logits=output) if isinstance(output, Tensor) else output, layout, align)
@@ -167,14 +167,15 @@ def _needs_mask(model: nn.Module, inputs: dict[str, Any], device: torch.device) 
     return not any(vars(module).get("is_causal") for module in model.modules())
 
 
-@contextlib.contextmanager
-def _sharing(model: nn.Module, state: State | None, layout: Layout, ids: Tensor, mask: Tensor | None) -> Iterator[None]:
-    is_required, blocks = (False, []) if state is None else (bool(state.share_prefixes), state.compiled_blocks)
-    sharer = Sharer(model, is_required, blocks, Planned(layout.tree, ids, mask))
-    with handled({model: sharer} if layout.shares else {}):
-        yield
-    if not sharer.was_called:
-        note(Outcome(PLAIN, f"{type(model).__name__}.forward is not called") if layout.shares else TURNED_OFF)
+def _sharing(
+    model: nn.Module, state: State | None, layout: Layout, ids: Tensor, inputs: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    if not layout.shares:
+        note(TURNED_OFF)
+        return contextlib.nullcontext()
+    request = request_for(model, state, inputs)
+    request.planned = Planned(layout.tree, ids, inputs.get("attention_mask"))
+    return Sharer(request).installed()
 
 
 def _deferring(model: nn.Module, state: State | None) -> contextlib.AbstractContextManager[None]:

@@ -20,6 +20,7 @@ MEDIA = re.compile(
 _PER_TOKEN = re.compile(r"attention_mask|position_ids|.*type_ids")
 _ASKS_FOR_OUTPUTS = {"output_hidden_states", "output_router_logits"}
 _HARMLESS = {"return_dict", "logits_to_keep", "num_items_in_batch", *_ASKS_FOR_OUTPUTS}
+_OUTPUT_SWITCH = re.compile(r"(output|return)_.*|use_cache")
 _PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 # What a decoder gets beside its embeddings, made from the same ids and images.
 _FOLLOWS_THE_EMBEDDINGS = re.compile(r"attention_mask|position_ids|cache_position|per_layer_inputs|.*visual.*")
@@ -65,15 +66,23 @@ def special_ids(model: nn.Module, names: re.Pattern[str]) -> Iterator[int]:
 
 @dataclass
 class ModelCall:
+    """`module` is the trunk of the language model `model`."""
+
     model: nn.Module
+    module: nn.Module
     inputs: dict[str, Any]
 
     def __post_init__(self) -> None:
-        others = {name: each for name, each in self.inputs.items() if each is not None and each is not False}
-        self.ids: Any = others.pop(name_of_ids(self.model), None)
+        others = {name: each for name, each in self.inputs.items() if not self._is_off(name, each)}
+        self.ids: Any = others.pop(name_of_ids(self.module), None)
         self.per_token = {name: others.pop(name) for name in list(others) if _PER_TOKEN.fullmatch(name)}
         self.media = {name: others.pop(name) for name in list(others) if MEDIA.search(name)}
         self.unknown = [name for name in others if name not in _HARMLESS]
+
+    def _is_off(self, name: str, value: Any) -> bool:
+        """`is_causal=False`, for one, switches something on."""
+        default = getattr(parameters_of(self.module).get(name), "default", None)
+        return value is None or (value is False and (default is False or bool(_OUTPUT_SWITCH.fullmatch(name))))
 
     def is_on(self, name: str) -> bool:
         given = self.inputs.get(name)
@@ -89,11 +98,11 @@ class ModelCall:
 
     def why_plain(self) -> str | None:
         if self.unknown:
-            return f"the call has {self.unknown[0]}"
+            return f"the call has {self.unknown[0]}: leave that out"
         if self.is_on("output_attentions"):
-            return "the call has output_attentions"
+            return "the call has output_attentions: leave that out"
         if type(self.ids) is not Tensor or self.ids.ndim != 2 or self.ids.is_floating_point():
-            return "the call has no [batch, tokens] ids"
+            return "its trunk gets no [batch, tokens] ids"
         if not self.ids.numel():
             return "the batch is empty"
         for name, value in self.per_token.items():
@@ -114,15 +123,23 @@ class ModelCall:
             return "its positions have several dimensions"
         return "the call returns a cache: pass use_cache=False" if self.is_on("use_cache") else None
 
-    def tree(self, *, packs: bool, packs_left_padding: bool = False, embeds: Tensor | None = None) -> tuple[Tree, bool]:
-        """The tree, and whether it is one for the packed form. This is the one wait for the device."""
+    def tree(
+        self, *, packs: bool, packs_left_padding: bool = False, at_decoder: dict[str, Any] | None = None
+    ) -> tuple[Tree, bool]:
+        """The tree, and whether it is one for the packed form. This is the one wait for the device.
+
+        With images, tokens are told apart by what the decoder gets for them: `at_decoder`.
+        """
         ids, columns = self.ids, torch.arange(self.ids.shape[1], device=self.ids.device)
         inputs = {name: value.to(ids.device) for name, value in self.per_token.items()}
         mask, positions = inputs.pop("attention_mask", torch.ones_like(ids)), inputs.pop("position_ids", columns[None])
         ends, starts = _end_of(mask != 0), (mask != 0).max(1).indices
         is_inside = (columns >= starts[:, None]) & (columns < ends[:, None])
         parts = [ids, mask, *(positions if positions.ndim == 3 else [positions]), *inputs.values()]
-        parts += [] if embeds is None else [self._contents(embeds)]
+        if at_decoder is not None:
+            parts.append(self._contents(at_decoder["inputs_embeds"]))
+            if (found := at_decoder.get("position_ids")) is not None:  # a video's depend on its frame rate
+                parts += found.double().view(torch.long).reshape(-1, *found.shape[-2:])
         keys = torch.stack([part.to(ids.device, torch.long).expand_as(ids) for part in parts], -1)
 
         is_packed = torch.zeros((), dtype=torch.bool, device=ids.device)
@@ -131,6 +148,10 @@ class ModelCall:
             is_packed = (mask == is_inside).all() & ~skips.any()
             if not packs_left_padding:
                 is_packed &= (starts == 0).all()
+            # LongRoPE and dynamic RoPE scale by the batch's last position, so one token of padding stays to carry it.
+            last = keys[..., 2].where(columns >= ends[:, None], -1).amax(1).max(0)
+            is_lost = is_packed & (last.values > keys[..., 2].where(is_inside, -1).max())
+            ends = ends + is_lost * (torch.arange(len(ids), device=ids.device) == last.indices)
         starts = starts * is_packed
         keys = keys.gather(1, (columns + starts[:, None]).clamp(max=len(columns) - 1)[..., None].expand_as(keys))
         found = overlaps(keys, ends - starts, self._indivisible(list(inputs.values()), is_inside))
@@ -157,6 +178,9 @@ class ModelCall:
         inputs = {name: each for name, each in decoder_inputs.items() if not isinstance(each, (int, float, type(None)))}
         if getattr(inputs.pop("inputs_embeds", None), "shape", ())[:2] != self.ids.shape:
             return "its decoder does not get one embedding for each token"
+        positions = inputs.get("position_ids")
+        if positions is not None and positions.shape[-2:] not in (self.ids.shape, (1, self.ids.shape[1])):
+            return "its decoder does not get a position for each token"
         others = [name for name in inputs if not _FOLLOWS_THE_EMBEDDINGS.fullmatch(name) and name not in self.per_token]
         return f"its decoder takes {others[0]}" if others else None
 

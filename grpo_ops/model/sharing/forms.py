@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -18,8 +17,8 @@ from grpo_ops.model.sharing.running import CannotShare, entered
 from grpo_ops.model.sharing.token_wise import TokenWise, spread
 from grpo_ops.model.sharing.tree import Tree
 
-_Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # gets `forward` and its arguments
-_handlers: ContextVar[dict[nn.Module, _Handler] | None] = ContextVar("grpo_ops_handlers", default=None)
+Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # gets `forward` and its arguments
+_handlers: ContextVar[dict[nn.Module, Handler] | None] = ContextVar("grpo_ops_handlers", default=None)
 
 
 class _Handled(Detour):
@@ -30,7 +29,7 @@ class _Handled(Detour):
 
 
 @contextlib.contextmanager
-def handled(handlers: dict[nn.Module, _Handler]) -> Iterator[None]:
+def handled(handlers: dict[nn.Module, Handler]) -> Iterator[None]:
     """Calls of each module in this thread go to its handler, after the module's hooks."""
     token = _handlers.set((_handlers.get() or {}) | handlers)
     try:
@@ -45,17 +44,27 @@ def pass_on(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     return forward(*args, **kwargs)
 
 
+@untraced
+def run_with(handlers: dict[nn.Module, Handler], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        _enter(stack, handled(handlers))
+        return forward(*args, **kwargs)
+
+
+@without_dynamo
+def _enter(stack: contextlib.ExitStack, context: contextlib.AbstractContextManager[None]) -> None:
+    stack.enter_context(context)
+
+
 def is_handled(module: nn.Module) -> bool:
     return module in (_handlers.get() or ())
 
 
-def packed(trunk: nn.Module, tree: Tree, packing: Packing | None) -> contextlib.AbstractContextManager[None]:
-    """The trunk gets one row of the distinct tokens. Without `packing`, the model attends as in any row."""
-    return handled({trunk: functools.partial(_run_packed, trunk, tree, packing)})
-
-
 @untraced
-def _run_packed(trunk: nn.Module, tree: Tree, packing: Packing | None, forward: Any, args: Any, kwargs: Any) -> Any:
+def run_packed(
+    trunk: nn.Module, tree: Tree, packing: Packing | None, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """The trunk gets one row of the distinct tokens. Without `packing`, it attends as in any row."""
     with contextlib.ExitStack() as stack:
         output = forward(**_enter_packed(stack, tree, packing, by_name(trunk, args, kwargs)))
     if packing is not None and not packing.was_used:
@@ -68,13 +77,16 @@ def _enter_packed(
     stack: contextlib.ExitStack, tree: Tree, packing: Packing | None, inputs: dict[str, Any]
 ) -> dict[str, Any]:
     ids, positions = inputs.pop("input_ids"), inputs.pop("position_ids", None)
-    inputs.pop("attention_mask", None)
+    mask = inputs.pop("attention_mask", None)
     if others := [name for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim]:
         raise CannotShare(f"its trunk takes {others[0]}")
     if positions is not None and positions.ndim != 2:
         raise CannotShare("its positions have several dimensions")
     source = tree.source.to(ids.device)[None]
-    positions = source % tree.width if positions is None else positions.expand_as(ids).flatten()[source]
+    every = (torch.arange(tree.width, device=ids.device) if positions is None else positions).expand_as(ids)
+    positions = every.flatten()[source]
+    if mask is not None:  # see `ModelCall.tree`
+        positions = positions.where(mask.to(ids.device).flatten()[source] != 0, every.max())
     # Without a mask, transformers would read the positions as the ends of sequences.
     ours = {"input_ids": ids.flatten()[source], "position_ids": positions, "attention_mask": torch.ones_like(source)}
     if packing is not None:
@@ -83,18 +95,19 @@ def _enter_packed(
     return inputs | ours | {"use_cache": False}
 
 
-@contextlib.contextmanager
-def token_wise(trunk: nn.Module | None, blocks: Sequence[nn.Module], tree: Tree) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if trunk is not None:
-            stack.enter_context(handled({trunk: functools.partial(_run_and_spread, tree)}))
-        stack.enter_context(entered(TokenWise(blocks, tree)))
-        yield
-
-
 @untraced
-def _run_and_spread(tree: Tree, forward: Any, args: Any, kwargs: Any) -> Any:
-    return _spread_output(forward(*args, **kwargs), tree)
+def run_token_wise(
+    blocks: Sequence[nn.Module], tree: Tree, has_head: bool, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        _enter_token_wise(stack, blocks, tree)
+        output = forward(*args, **kwargs)
+    return output if has_head else _spread_output(output, tree)
+
+
+@without_dynamo
+def _enter_token_wise(stack: contextlib.ExitStack, blocks: Sequence[nn.Module], tree: Tree) -> None:
+    stack.enter_context(entered(TokenWise(blocks, tree)))
 
 
 @without_dynamo

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import nested_leaves
 from grpo_ops.model.sharing.running import CannotShare
 
@@ -17,8 +16,6 @@ _BY_ORDER = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "topk", "k
 # On integers, these only count or group the tokens that each expert gets.
 _OF_FLOATS = {"sum", "mean", "softmax", "log_softmax", "logsumexp", "amax", "amin", "max", "min", "std", "var", "sort"}
 _CUTS = re.compile(r"getitem|narrow|.*split.*|chunk|unbind|select|diff|unfold")
-# These pick or count entries, or read only a tensor's type.
-_COMBINES_NOTHING = re.compile(rf"{_CUTS.pattern}|.*_select|gather|take.*|embedding|histc|new.*|to|type_as")
 _DIM_IS_THIRD = {"topk", "kthvalue", "roll"}
 _DIM_IS_LAST = {"topk", "kthvalue", "sort", "argsort"}
 _GEMM = re.compile(r"linear|.*matmul.*|.*mm|einsum")
@@ -47,19 +44,6 @@ class Operation(NamedTuple):
     @property
     def axes(self) -> list[int]:
         """The sizes of the axes along which it combines entries."""
-        return [*self._named_axes, *self._lost_axes]
-
-    @property
-    def _lost_axes(self) -> list[int]:
-        """Losses and norms have many names, but each gives a result that lacks an axis of its input."""
-        if _COMBINES_NOTHING.fullmatch(self.name) or not (results := _float_shapes(self.result)):
-            return []
-        kept, most = {size for shape in results for size in shape}, max(shape.numel() for shape in results)
-        given = [shape for shape in _float_shapes((self.args, self.kwargs)) if self.is_gemm or shape.numel() > most]
-        return [size for shape in given for size in shape if size not in kept]
-
-    @property
-    def _named_axes(self) -> list[int]:
         if not self.args or not isinstance(values := self.args[0], Tensor) or not values.ndim:
             return []
         if self.name == "scaled_dot_product_attention":
@@ -93,9 +77,7 @@ class Operation(NamedTuple):
 
     def combines(self, tokens: int) -> bool:
         """Whether it works along an axis of so many tokens, or of their places with experts."""
-        has_tokens = any(tokens in shape for shape in _float_shapes(self.result))  # as the sum of each one's experts
-        sizes = self._named_axes if has_tokens else self.axes
-        return any(size % tokens == 0 and 0 < size // tokens <= _MOST_EXPERTS_PER_TOKEN for size in sizes)
+        return any(size % tokens == 0 and 0 < size // tokens <= _MOST_EXPERTS_PER_TOKEN for size in self.axes)
 
 
 def _float_shapes(nested: Any) -> list[torch.Size]:
@@ -110,7 +92,6 @@ class Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._listener: Callable[[Operation], None] | None = None
-        self._grad_mode, self._transform_depth = torch.is_grad_enabled(), internals.transform_depth()
 
     @contextlib.contextmanager
     def telling(self, listener: Callable[[Operation], None] | None) -> Iterator[None]:
@@ -126,17 +107,7 @@ class Watch(TorchFunctionMode):
             return torch.ones(())  # whether to skip a layer is drawn once for the whole batch, in any form
         if function is torch.nn.functional.embedding and _is_out_of_range(*args[:2]):
             raise CannotShare("it looks up an embedding that it does not have")  # that would end a GPU's process
-        if name == "set_grad_enabled":
-            return function(*args, **kwargs)
-        if not args and "input" in kwargs:
-            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-        # A graph would keep activations and weights alive, so only a model that asks for its own gradients gets one.
-        hides_graph = self._grad_mode and internals.transform_depth() == self._transform_depth
-        with torch.no_grad() if hides_graph else contextlib.nullcontext():
-            result = function(*args, **kwargs)
-        with torch.no_grad():
-            if "empty" in name and type(result) is Tensor:  # or two runs would differ in memory that nothing reads
-                result.zero_()
-            if self._listener is not None and name != "get":
-                self._listener(Operation(name, args, kwargs, result))
+        result = function(*args, **kwargs)
+        if self._listener is not None and name != "get":
+            self._listener(Operation(name, args, kwargs, result))
         return result

@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from grpo_ops.model.sharing.forms import handled
-from grpo_ops.model.sharing.intermediates import Intermediates
 from grpo_ops.model.sharing.operations import Operation, Watch
 
 
@@ -17,9 +16,6 @@ class PackedWatch:
     def __init__(self, watch: Watch, blocks: Sequence[nn.Module], count: int) -> None:
         self._watch, self._blocks, self._count = watch, blocks, count
         self.signs: list[str] = []
-        self.values = Intermediates(
-            lambda each: each.movedim(each.shape.index(count), 0) if count in each.shape else None
-        )
 
     @contextlib.contextmanager
     def around_trunk(self) -> Iterator[None]:
@@ -37,7 +33,6 @@ class PackedWatch:
             return forward(*args, **kwargs)
 
     def _in_trunk(self, operation: Operation) -> None:
-        self.values(operation)
         if operation.combines(self._count) or operation.counts_columns(self._count):
             self.signs.append(f"it calls {operation.name} along the row, outside attention")
 

@@ -1,4 +1,4 @@
-"""Runs a model on a few tokens in each form, to find which give its own numbers.
+"""Runs a trunk on a few tokens in each form, to find which give its own numbers.
 
 Runs of equal shapes must agree to rounding in fp32, in any precision. Runs of other shapes round differently, so
 comparing them shows only gross faults. Which runs are made never depends on a number, so that ranks stay in step.
@@ -13,12 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo_ops.distributed.wrappers import is_sharded
 from grpo_ops.model.sharing import forms
 from grpo_ops.model.sharing.attention import Packing
-from grpo_ops.model.sharing.body import Body
 from grpo_ops.model.sharing.call import name_of_ids, special_ids, takes, text_config
-from grpo_ops.model.sharing.intermediates import Survivors
 from grpo_ops.model.sharing.module_states import ModuleStates
 from grpo_ops.model.sharing.operations import Watch
 from grpo_ops.model.sharing.packed_watch import PackedWatch
@@ -26,6 +23,7 @@ from grpo_ops.model.sharing.running import CannotShare
 from grpo_ops.model.sharing.survey import Survey
 from grpo_ops.model.sharing.tree import Tree
 from grpo_ops.model.sharing.trial import readout, token_errors, traceless
+from grpo_ops.model.sharing.trunk import Trunk
 
 # Three rows of 11 tokens, of which 23 are distinct: sizes that a model's other dimensions are unlikely to have.
 _ROWS, _WIDTH, _PREFIX, _ALONE, _PADDING = 3, 11, 5, 9, 3
@@ -34,20 +32,22 @@ _EXCHANGED = [0, 2, 1]
 _SEGMENTS = (0, slice(None)), (slice(1, None), slice(_PREFIX, None))  # the first row, and the branches
 # An accelerator's sums, such as those of experts' results, come in no fixed order. A CPU's runs give the same bits.
 _REPEATS_ON_CPU, _REPEATS_ON_DEVICE = 0, 3
+DRAWS = "it draws random numbers, and a prefix's rows would share one draw: set lora_dropout, and any other noise, to 0"
+# Errors that say nothing about the model, and may be gone at the next call.
+_MAY_PASS = torch.OutOfMemoryError, MemoryError, OSError, torch.AcceleratorError
+_MAY_PASS_IF_IT_SAYS = re.compile(r"allocate memory|out of memory|not enough memory|bad_alloc|ALLOC_FAILED|NCCL|gloo")
 
 
 @dataclass
 class Verdict:
-    """Modules are given by their places in `Body.modules`, so that a verdict keeps no model alive."""
+    """Modules are given by their places in `Trunk.modules`, so that a verdict keeps no model alive."""
 
     why_not_packed: str | None = None
     why_not_token_wise: str | None = None
     why_boxes: str | None = None  # some layer does not take the attention op
     has_run: bool = False  # whether the model could be run at all
-    trunk: int | None = None
     blocks: tuple[int, ...] = ()
     packs_left_padding: bool = False  # even without position_ids
-    is_sharded: bool = False
     routes: bool = False
     is_coarse: bool = False
     audited_length: int = 0
@@ -63,11 +63,11 @@ class Verdict:
         return self.why_not_packed and self.why_not_token_wise
 
 
-def probe(body: Body, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:
-    verdict = Verdict(is_sharded=is_sharded(body.model))
-    with traceless(body, device, grad_mode=body.is_probed_in_grad_mode) as has_drawn, Watch() as watch:
-        runs = _Runs(body, forward, device, watch, verdict)
-        why_plain = body.why_not_probed() or _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
+def probe(trunk: Trunk, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:
+    verdict = Verdict()
+    with traceless(trunk, device) as has_drawn, Watch() as watch:
+        runs = _Runs(trunk, forward, device, watch, verdict)
+        why_plain = _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
         verdict.why_not_packed = why_plain or _why_it_fails(runs.check_packed, "packed")
         verdict.why_not_token_wise = why_plain or _why_it_fails(runs.check_token_wise, "token-wise")
         if left_padding and runs.packed_has_run:
@@ -82,9 +82,9 @@ def _why_it_fails(check: Callable[[], None], form: str) -> str | None:
         check()
     except CannotShare as reason:
         return str(reason)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:  # the model's own code, given what it does not expect
+        if isinstance(error, _MAY_PASS) or _MAY_PASS_IF_IT_SAYS.search(str(error)):
+            raise
         summary = f"{type(error).__name__}: {' '.join(str(error).split())[:80]}"
         if "PackedMask" in str(error):
             return "it reads its attention mask outside transformers' attention functions"
@@ -93,28 +93,27 @@ def _why_it_fails(check: Callable[[], None], form: str) -> str | None:
 
 
 class _Runs:
-    def __init__(self, body: Body, forward: Callable[..., Any], device: torch.device, watch: Watch, verdict: Verdict):
-        self._body, self._forward, self._watch, self._verdict = body, forward, watch, verdict
+    def __init__(self, trunk: Trunk, forward: Callable[..., Any], device: torch.device, watch: Watch, verdict: Verdict):
+        self._trunk, self._forward, self._watch, self._verdict = trunk, forward, watch, verdict
         self._device, self._stateful = device, list[nn.Module]()
         self._repeats = _REPEATS_ON_CPU if device.type == "cpu" else _REPEATS_ON_DEVICE
         self.why_rows_differ: str | None = None
         self.packed_has_run = False
 
-    def _run(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        model = self._body.model
+    def _run(self, ids: Tensor, mask: Tensor | None = None, form: forms.Handler = forms.pass_on) -> Tensor:
+        module = self._trunk.module
         inputs: dict[str, Any] = {"attention_mask": torch.ones_like(ids) if mask is None else mask, "use_cache": False}
-        if getattr(text_config(model), "output_router_logits", False):
+        if getattr(text_config(module), "output_router_logits", False):
             inputs["output_router_logits"] = False
-        inputs = {name: value for name, value in inputs.items() if takes(model, name)}
-        name = name_of_ids(model)
-        output = self._forward(**inputs, input_ids=ids) if name == "input_ids" else self._forward(ids, **inputs)
-        values = readout(output, len(ids))
+        inputs = {name: value for name, value in inputs.items() if takes(module, name)}
+        args, inputs = ((), inputs | {"input_ids": ids}) if name_of_ids(module) == "input_ids" else ((ids,), inputs)
+        values = readout(form(self._forward, args, inputs), len(ids))
         if values.shape[1] != ids.shape[1]:
-            raise CannotShare("its head does not get one row for each token")
+            raise CannotShare("its trunk does not return one row for each token")
         return values
 
     def _blocks(self) -> list[nn.Module]:
-        return [self._body.modules[place] for place in self._verdict.blocks]
+        return [self._trunk.modules[place] for place in self._verdict.blocks]
 
     def _tree(self, ids: Tensor) -> Tree:
         return Tree.given([0, _PREFIX, _PREFIX][: len(ids)], [ids.shape[1]] * len(ids), ids)
@@ -127,27 +126,22 @@ class _Runs:
         return bool(token_errors(ours, theirs).median() > self._verdict.gross)
 
     def check_plain(self, has_drawn: Callable[[], bool]) -> None:
-        verdict, modules = self._verdict, self._body.modules
-        ids = self._ids = _some_ids(self._body.model).to(self._device)
+        verdict, trunk = self._verdict, self._trunk
+        ids = self._ids = _some_ids(trunk.model).to(self._device)
         apart = torch.stack([ids[0], ids[1].flip(0), ids[0]])
-        survey = Survey(self._body, apart, self._watch)
+        survey = Survey(trunk, apart, self._watch)
         with survey.following():
             first = self._run(apart)
         verdict.has_run = True
         if has_drawn():
-            raise CannotShare("it draws random numbers, as dropout does, and a prefix's rows would share one draw")
-        states = ModuleStates([each for each in self._body.model.modules() if each not in self._body.outside])
-        with self._watch.telling(survivors := Survivors(ids.shape)):
-            plain = self._run(ids)
-        plain = self._plain = plain.clone()  # or this would be one
-        if survivors.are_any():
-            raise CannotShare("its activations are kept, by code that may expect the ordinary batch")
+            raise CannotShare(DRAWS)
+        states = ModuleStates(trunk.modules)
+        plain = self._plain = self._run(ids)
         self._stateful = states.changed()
         self._alone = self._run(ids[:1, :_ALONE])
 
-        places = {module: place for place, module in enumerate(modules)}
-        verdict.trunk = None if survey.trunk is None else places[survey.trunk]
-        verdict.blocks = tuple(places[block] for block in survey.blocks({*self._stateful, *self._body.outside}))
+        places = {module: place for place, module in enumerate(trunk.modules)}
+        verdict.blocks = tuple(places[block] for block in survey.blocks({*self._stateful, *trunk.outside}))
         verdict.routes, verdict.is_coarse = survey.routes, survey.is_coarse
         noise = token_errors(first[2], first[0])
         between_runs = [token_errors(self._run(ids), plain) for _ in range(self._repeats)]
@@ -167,19 +161,16 @@ class _Runs:
             self.why_rows_differ = "a token's results depend on the tokens after it"
 
     def check_packed(self) -> None:
-        if self._verdict.trunk is None:
+        if self._trunk.has_head:
             raise CannotShare("it has no trunk that takes input_ids")
         if self._stateful:
             raise CannotShare(f"its {type(self._stateful[0]).__name__} keeps what it is given")
         ids, tree = self._ids, self._tree(self._ids)
-        inner, other, *repeats = (
-            PackedWatch(self._watch, self._blocks(), tree.count) for _ in range(2 + self._repeats)
-        )
-        ours, *_ = (self._run_packed(ids, tree, watch=each) for each in (inner, *repeats))
-        exchanged = self._run_packed(ids[_EXCHANGED], tree, watch=other)[_EXCHANGED]
+        inner = PackedWatch(self._watch, self._blocks(), tree.count)
+        ours, exchanged = self._run_packed(ids, tree, watch=inner), self._run_packed(ids[_EXCHANGED], tree)[_EXCHANGED]
         # With the model's own attention, since another kernel would round otherwise.
-        with forms.packed(self._body.modules[self._verdict.trunk], self._tree(ids[:1, :_ALONE]), None):
-            alone = self._run(ids[:1, :_ALONE])
+        row = ids[:1, :_ALONE]
+        alone = self._run(row, form=functools.partial(forms.run_packed, self._trunk.module, self._tree(row), None))
         self.packed_has_run = True
         if self._differ(exchanged, ours):
             raise CannotShare("its tokens meet outside attention, or it does not follow position_ids")
@@ -187,10 +178,6 @@ class _Runs:
             raise CannotShare("its own positions are not those that count from 0")
         if inner.signs:
             raise CannotShare(inner.signs[0])
-        first, *tails = torch.arange(tree.count, device=ids.device).split([_WIDTH, *[_WIDTH - _PREFIX] * 2])
-        order, tolerance = torch.cat([first, *tails[::-1]]), max(1e-3, self._rounding)
-        if other.values.differ_from(inner.values, order, tolerance, [each.values for each in repeats]):
-            raise CannotShare("its tokens meet outside attention, though its weights now hide that")
         if any(self._differ_grossly(ours[part], self._plain[part]) for part in _SEGMENTS):
             raise CannotShare("its attention gives other results when it is cut at a prefix")
         if self._differ_grossly(alone, self._plain[:1, :_ALONE]):
@@ -199,13 +186,11 @@ class _Runs:
     def _run_packed(
         self, ids: Tensor, tree: Tree, mask: Tensor | None = None, watch: PackedWatch | None = None
     ) -> Tensor:
-        assert self._verdict.trunk is not None
         packing = Packing(tree, exact=True)
         if watch is not None:
             packing.around_trunk, packing.around_attention = watch.around_trunk, watch.around_attention
             packing.around_our_code = watch.around_our_code
-        with forms.packed(self._body.modules[self._verdict.trunk], tree, packing):
-            values = self._run(ids, mask)
+        values = self._run(ids, mask, functools.partial(forms.run_packed, self._trunk.module, tree, packing))
         self._verdict.why_boxes = packing.why_boxes
         return values
 
@@ -218,12 +203,10 @@ class _Runs:
             raise CannotShare("it counts positions from a row's first token")
 
     def check_token_wise(self) -> None:
-        verdict, modules = self._verdict, self._body.modules
-        if not verdict.blocks:
+        if not self._verdict.blocks:
             raise CannotShare("none of its linear layers takes [batch, tokens, features]")
-        trunk = None if verdict.trunk is None else modules[verdict.trunk]
-        with forms.token_wise(trunk, self._blocks(), self._tree(self._ids)):
-            ours, exchanged = self._run(self._ids), self._run(self._ids[_EXCHANGED])[_EXCHANGED]
+        form = functools.partial(forms.run_token_wise, self._blocks(), self._tree(self._ids), self._trunk.has_head)
+        ours, exchanged = self._run(self._ids, form=form), self._run(self._ids[_EXCHANGED], form=form)[_EXCHANGED]
         if self._differ(exchanged, ours) or self._differ_grossly(ours, self._plain):
             raise CannotShare("its linear layers give other results on the distinct tokens alone")
 

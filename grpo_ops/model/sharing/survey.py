@@ -1,4 +1,4 @@
-"""Follows one plain forward pass, to find the trunk, and the blocks that are shown to treat each token by itself."""
+"""Follows one plain forward pass, to find the blocks that are shown to treat each token by itself."""
 
 import contextlib
 import functools
@@ -10,15 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from grpo_ops.model.replay import has_packed_weights
-from grpo_ops.model.sharing.body import Body
-from grpo_ops.model.sharing.call import by_name
 from grpo_ops.model.sharing.forms import handled, pass_on
-from grpo_ops.model.sharing.intermediates import Intermediates
 from grpo_ops.model.sharing.operations import Operation, Watch
 from grpo_ops.model.sharing.token_wise import is_one_input
 from grpo_ops.model.sharing.trial import token_errors
+from grpo_ops.model.sharing.trunk import Trunk
 
-_CROWD = 2048  # tokens that one expert is sent, to find a limit on its capacity
 _ROUNDING = 1e-4  # of one block, in fp32
 
 
@@ -30,12 +27,9 @@ class _Seen:
 
 
 class Survey:
-    def __init__(self, body: Body, ids: Tensor, watch: Watch) -> None:
-        self._body, self._ids, self._watch = body, ids, watch
-        self._seen: dict[nn.Module, _Seen] = {}
-        self._running: list[nn.Module] = []
-        self._crowded: set[type] = set()
-        self.trunk: nn.Module | None = None
+    def __init__(self, trunk: Trunk, ids: Tensor, watch: Watch) -> None:
+        self._trunk, self._ids, self._watch = trunk, ids, watch
+        self._seen, self._running = {trunk.module: _Seen(is_token_wise=False)}, [trunk.module]
         self.is_coarse = False  # whether anything is rounded to less than fp32
         self.why_rows_mix: str | None = None
 
@@ -45,14 +39,14 @@ class Survey:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        handlers: Any = {module: functools.partial(self._run, module) for module in self._body.modules}
+        handlers: Any = {module: functools.partial(self._run, module) for module in self._trunk.modules}
         with handled(handlers), self._watch.telling(self._note):
             yield
 
     def blocks(self, besides: set[nn.Module]) -> list[nn.Module]:
         """The outermost ones that hold a GEMM, and nothing that must see the whole batch."""
         found: dict[nn.Module, None] = {}
-        pending = [self._body.model]
+        pending = [self._trunk.module]
         while pending:
             seen = self._seen.get(module := pending.pop(), _Seen())
             if seen.multiplies and seen.is_token_wise and besides.isdisjoint(module.modules()):
@@ -62,8 +56,6 @@ class Survey:
         return list(found)
 
     def _note(self, operation: Operation) -> None:
-        if not self._running:
-            return
         is_float = isinstance(operation.result, Tensor) and operation.result.is_floating_point()
         self.is_coarse |= is_float and operation.result.dtype.itemsize < 4
         has_rows = getattr(next(iter(operation.args), None), "shape", ())[:1] == self._ids.shape[:1]
@@ -78,8 +70,6 @@ class Survey:
             seen.is_token_wise &= not mixes
 
     def _run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.trunk is None and not self._running and self._is_trunk(module, args, kwargs):
-            self.trunk = module
         seen, is_quantised = self._seen.setdefault(module, _Seen()), _is_quantised(module)
         is_linear = is_quantised or isinstance(module, nn.Linear)
         self.is_coarse |= is_quantised
@@ -99,11 +89,6 @@ class Survey:
             self._try_out(module, lambda tokens: _first(forward(tokens, *args[1:], **kwargs)), given)
         return output
 
-    def _is_trunk(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
-        ids = by_name(module, args, kwargs).get("input_ids")
-        is_ours = isinstance(ids, Tensor) and ids.shape == self._ids.shape and torch.equal(ids.cpu(), self._ids.cpu())
-        return is_ours and any(isinstance(each, nn.ModuleList) for each in module.modules())
-
     def _has_a_row_per_token(self, output: Any) -> bool:
         parts = [each for each in output if each is not None] if type(output) is tuple else [output]
         return isinstance(_first(output), Tensor) and all(
@@ -116,46 +101,18 @@ class Survey:
             for each in parts
         )
 
-    def _has_an_axis_of_columns(self, shape: torch.Size) -> bool:
-        """As attention's scores have, or a table with an entry for each position."""
-        return self._ids.shape[1] in shape[2 if shape[:2] == self._ids.shape else 0 :]
-
     def _try_out(self, module: nn.Module, block: Callable[[Tensor], Tensor], given: Tensor) -> None:
-        """With its tokens in other places; and then, if it routes them, with nearly all going the same way."""
+        """With its tokens in other places."""
         seen, tokens, count = self._seen[module], given.flatten(0, 1), self._ids.numel()
         tolerance = max(_ROUNDING, 2 * torch.finfo(torch.bfloat16).eps * self.is_coarse)
         places = torch.arange(count, device=tokens.device)
         order = (places * 7 + 5) % count
-        shapes: list[torch.Size] = []
-
-        def by_token(values: Tensor) -> Tensor | None:
-            shapes.append(values.shape)
-            if values.shape[:2] == self._ids.shape:
-                return values.flatten(0, 1)
-            return values if values.shape[:1] == (count,) and not seen.routes else None  # experts' tokens are sorted
-
         # The same calls are made whatever their results, so that the ranks of a sharded model stay in step.
         with handled(dict.fromkeys(module.modules(), pass_on)), self._watch.telling(None):
-            outputs, inner = [], [Intermediates(by_token), Intermediates(by_token)]
-            for index, listener in zip((places, order), inner, strict=True):
-                moved = tokens[index].view(given.shape)
-                with self._watch.telling(listener):
-                    output = block(moved)
-                outputs.append(output.reshape(count, -1))
-            errors = token_errors(outputs[1], outputs[0][order])
+            kept, moved = (block(tokens[index].view(given.shape)).reshape(count, -1) for index in (places, order))
+            errors = token_errors(moved, kept[order])
             # Most tokens get the very same bits, unless experts' results are summed in no fixed order.
-            is_alike = bool(errors.max() <= tolerance and (seen.routes or errors.median() <= _ROUNDING))
-            has_columns = not seen.routes and any(map(self._has_an_axis_of_columns, shapes))
-            seen.is_token_wise = is_alike and not has_columns and not inner[1].differ_from(inner[0], order, tolerance)
-            if not seen.routes or type(module) in self._crowded:
-                return
-            self._crowded.add(type(module))
-            even = torch.arange(_CROWD, device=tokens.device) % count
-            skewed = torch.cat([even.new_zeros(_CROWD - count), places])
-            results = torch.cat([block(tokens[index][None]).reshape(_CROWD, -1) for index in (even, skewed)])
-        if token_errors(results, results[torch.cat([even, skewed])]).max() > 4 * tolerance:
-            why = f"its {type(module).__name__} treats a token differently when many go the same way"
-            self.why_rows_mix = self.why_rows_mix or why
+            seen.is_token_wise = bool(errors.max() <= tolerance and (seen.routes or errors.median() <= _ROUNDING))
 
 
 def _first(output: Any) -> Any:
