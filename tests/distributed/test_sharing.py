@@ -1,5 +1,7 @@
 """Ranks whose batches have different trees, or nothing to share."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,11 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 import grpo_ops
 from grpo_ops.model.sharing.outcome import listening
+from tests import tiny_models
 from tests.distributed import training
 from tests.distributed.ranks import device, on_ranks
 from tests.distributed.test_deepspeed import ZeroTrainer
 from tests.distributed.training import Batch, Reference, Trainer, assert_trains_alike, build, shard
 from tests.sharing import groups
+from tests.sharing import test_known_code as known
+from tests.sharing import test_own_batches as own
 from tests.trainer.alone import logprobs_together
 
 pytestmark = pytest.mark.slow
@@ -114,4 +119,51 @@ def test_one_rank_evaluates_alone_and_one_has_a_hook():
         grpo_ops.selective_log_softmax(
             grpo_ops.completion_forward(model, **batch).logits, batch["completion_ids"]
         ).sum().backward()
-    assert outcomes[0].form == ("packed", "plain")[dist.get_rank()]
+    assert ("another rank", "custom code")[dist.get_rank()] in outcomes[0].why
+
+
+def ragged(rank):
+    """Only rank 0 has anything to share."""
+    inputs = own.counted(own.padded(groups.grouped_rows(scale=3)))
+    if rank:
+        inputs = {"input_ids": torch.randint(150, (8, 9)), "use_cache": False}
+    return {name: each.to(device()) if torch.is_tensor(each) else each for name, each in inputs.items()}
+
+
+@pytest.mark.parametrize("layout", ["fsdp 2", "fsdp 1", "zero 3"])
+@on_ranks(2)
+def test_an_audit_that_fails_on_one_rank_is_heard_on_all(layout):
+    def in_a_long_row(_, inputs, hidden):
+        return 30 * hidden if hidden.shape[1] > 24 else hidden
+
+    def wide_batch_of(step, *_):
+        batch = _batch_of(step)
+        ids = batch.ids.clone()
+        ids[:4, :5] = ids[0, :5].clone()
+        return Batch(ids, torch.ones_like(batch.mask), batch.advantages)
+
+    training.batch_of = wide_batch_of
+    model = build(checkpointing=False)
+    model.model.layers[0].mlp.up_proj.register_forward_hook(in_a_long_row)
+    reference, trainer = Reference(model), trainer_for(layout, model)
+    grpo_ops.compile(trainer.model, share_prefixes=True)
+    with listening() as outcomes, pytest.warns(UserWarning, match="differed from its plain forward pass"):
+        assert_trains_alike(trainer, reference)
+    assert {each.form for each in outcomes} == {"plain"}
+
+
+@pytest.mark.parametrize("kind", ["kolibri1_1", "dynamic"])
+@on_ranks(2)
+def test_what_only_real_rows_show_under_fsdp(kind):
+    if kind == "dynamic":
+        model, inputs = known.with_long_rope(kind), known.padded_beyond_its_rows()
+    elif kind in tiny_models.model_types():
+        model, inputs = groups.build(kind)[0], ragged(dist.get_rank())
+    else:
+        return
+    expected = own.step(copy.deepcopy(model), inputs)[0]
+    grpo_ops.compile(shard(model, "root", True), share_prefixes=True)
+    logits = model(**inputs).logits
+    ids, mask = inputs["input_ids"], inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+    found = grpo_ops.selective_log_softmax(logits[:, :-1] / 0.8, ids[:, 1:])[mask[:, 1:] * mask[:, :-1] != 0]
+    torch.testing.assert_close(found.detach(), expected, rtol=0, atol=2e-5)

@@ -3,6 +3,7 @@
 import torch
 
 import grpo_ops
+from grpo_ops.model.overrides import state_within
 from grpo_ops.model.sharing import attention
 from grpo_ops.model.sharing.outcome import listening
 from tests import tiny_models
@@ -78,12 +79,16 @@ def assert_same_step(ours, expected):
     assert (ours[1] - expected[1]).norm() <= 1e-4 * expected[1].norm()
 
 
-def form_taken(model, rows=None, *, settings=None, **model_inputs):
-    """Raises unless sharing gives what the plain batch does."""
-    batch = (rows or grouped_rows()).batch()
+def trusted(model):
+    return grpo_ops.compile(model, share_prefixes=True)
+
+
+def form_taken(model, rows=None, **model_inputs):
+    """Raises unless sharing, with the setting that the model has, gives what the plain batch does."""
+    batch, setting = (rows or grouped_rows()).batch(), getattr(state_within(model), "share_prefixes", None)
     torch.manual_seed(0)
     expected = step(grpo_ops.compile(model, share_prefixes=False), batch, **model_inputs)
     torch.manual_seed(0)
-    ours = step(grpo_ops.compile(model, **settings or {}), batch, **model_inputs)
+    ours = step(grpo_ops.compile(model, share_prefixes=setting or None), batch, **model_inputs)
     assert_same_step(ours, expected)
     return ours[2]

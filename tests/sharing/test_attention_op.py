@@ -15,7 +15,7 @@ import grpo_ops
 from grpo_ops.model.sharing import attention, probe, stock, tree
 from grpo_ops.trainer import forward
 from profiling.sharing import kept_for_backward
-from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, step
+from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, step, trusted
 from tests.sharing.test_doubts import then
 from tests.trainer.alone import logprobs_alone, logprobs_together
 
@@ -44,7 +44,7 @@ def test_who_takes_the_op(model_type, settings, why):
 
 
 def test_a_mask_that_differs_only_in_long_rows_keeps_boxes(monkeypatch):
-    model = build("llama", initializer_range=0.1)[0]
+    model = trusted(build("llama", initializer_range=0.1)[0])
     with_masks(monkeypatch, and_mask_function=lambda row, head, query, key: (query < 30) | (key % 3 > 0))
     assert "neither causal nor" in form_taken(model, grouped_rows(scale=3)).why_boxes
 
@@ -71,7 +71,9 @@ def test_patched_attention_is_called(where, monkeypatch):
         monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", patched)
         if "module" in where:
             monkeypatch.setattr(sdpa_attention, "sdpa_attention_forward", patched)
-    assert form_taken(build("mistral", sliding_window=20, initializer_range=0.1)[0], grouped_rows(scale=3)).why_boxes
+    model, rows = build("mistral", sliding_window=20, initializer_range=0.1)[0], grouped_rows(scale=3)
+    assert "custom code" in form_taken(model, rows).why
+    assert form_taken(trusted(model), rows).why_boxes
 
 
 def test_flash_attention_is_not_stock_if_its_kernel_is_patched(monkeypatch):
@@ -83,13 +85,11 @@ def test_flash_attention_is_not_stock_if_its_kernel_is_patched(monkeypatch):
 
 
 def test_changes_after_the_first_call(monkeypatch):
-    model = build("llama", initializer_range=0.1)[0]
+    model = trusted(build("llama", initializer_range=0.1)[0])
     assert form_taken(model).why_boxes is None
     with monkeypatch.context() as patches:
         with_masks(patches, and_mask_function=lambda row, head, query, key: (key == query) | (key % 3 > 0))
         assert form_taken(model).why_boxes
-    model.config.is_causal = False
-    assert form_taken(model).form == "plain"
 
 
 def test_the_probe_restores_what_a_container_holds():
@@ -137,7 +137,7 @@ def test_flex_attention_takes_the_op_and_is_audited_compiled(monkeypatch):
     monkeypatch.setattr(masking_utils, "create_block_mask", lambda _compile, **settings: create(**settings))
     monkeypatch.setattr(flex_attention, "WrappedFlexAttention", lambda training: lambda: noting)
     model.set_attn_implementation("flex_attention")
-    logprobs, _, outcome = step(model, rows.batch())
+    logprobs, _, outcome = step(trusted(model), rows.batch())
     assert (outcome.form, outcome.why_boxes) == ("packed", None)
     torch.testing.assert_close(logprobs.double(), expected, rtol=0, atol=2e-5)
     assert stances.pop(38) == "default"
@@ -178,7 +178,7 @@ def test_hub_kernels_that_replace_forward_with_each_mode():
     def for_inference(self, hidden):
         return type(self).forward(self, hidden) * 2
 
-    model, batch = build("llama")[0], grouped_rows().batch()
+    model, batch = trusted(build("llama")[0]), grouped_rows().batch()
     for kernel in (for_training, for_inference, for_training):
         norms = [module for module in model.train(kernel is for_training).modules() if "Norm" in type(module).__name__]
         for module in norms:

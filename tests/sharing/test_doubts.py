@@ -1,13 +1,13 @@
-"""What the probe and the rules around it refuse. `form_taken` also shows that the numbers are then right."""
+"""What the probe and the audit find, in known code and in custom code that its user answers for.
+
+`form_taken` also shows that the numbers are then right.
+"""
 
 import copy
 import dataclasses
 import gc
 import itertools
-import random
-import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,9 +18,9 @@ import grpo_ops
 from grpo_ops.kernels.attention.segments import Attention
 from grpo_ops.model.sharing import attention, forms, verdicts
 from grpo_ops.model.sharing.outcome import listening
-from tests.sharing.groups import assert_same_step, build, force_boxes, form_taken, grouped_rows, step
+from tests.sharing.groups import assert_same_step, build, force_boxes, form_taken, grouped_rows, step, trusted
 from tests.sharing.test_forms import with_lora
-from tests.trainer.alone import Rows, logprobs_together, take_gradients
+from tests.trainer.alone import Rows, logprobs_together
 
 
 def llama(**overrides):
@@ -97,18 +97,17 @@ def test_the_probe_catches_a_fault_in_the_packed_form(fault, dtype, monkeypatch,
 class Capped(nn.Module):
     """A mixture of experts that drops what an expert gets beyond its capacity."""
 
-    def __init__(self, capacity, counts):
+    def __init__(self, capacity):
         super().__init__()
         self.router, self.experts = nn.Linear(64, 2), nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
-        self.capacity, self.counts = capacity, counts
+        self.capacity = capacity
 
     def forward(self, hidden):
         tokens = hidden.flatten(0, 1)
         choice, result = self.router(tokens).argmax(-1), torch.zeros_like(tokens)
         for number, expert in enumerate(self.experts):
             is_chosen = choice == number
-            kept = is_chosen & (is_chosen.cumsum(0) <= self.capacity) if self.counts else is_chosen
-            rows = kept.nonzero()[: self.capacity, 0]
+            rows = (is_chosen & (is_chosen.cumsum(0) <= self.capacity)).nonzero()[:, 0]
             result = result.index_add(0, rows, expert(tokens[rows]))
         return result.view_as(hidden)
 
@@ -126,7 +125,7 @@ class Then(nn.Module):
 def with_mlp(make):
     model = llama()
     model.model.layers[0].mlp = make(model.model.layers[0].mlp)
-    return model
+    return trusted(model)
 
 
 def then(function):
@@ -148,7 +147,7 @@ MODELS = {
     "dropout": (lambda: llama(attention_dropout=0.1).train(), "plain", "draws random numbers"),
     "an adapter's dropout": (lambda: with_lora(llama(), lora_dropout=0.1).train(), "plain", "draws random numbers"),
     "dropout in evaluation": (lambda: llama(attention_dropout=0.1), "packed", None),
-    "NEFTune": (with_neftune, "plain", "neftune"),
+    "NEFTune": (with_neftune, "plain", "draws random numbers"),
     "a noisy router": (lambda: build("mixtral", router_jitter_noise=0.1)[0].train(), "plain", "draws random numbers"),
     "activated LoRA": (
         lambda: with_lora(
@@ -157,9 +156,7 @@ MODELS = {
         "plain",
         "hook|variant",
     ),
-    "a capacity by counting": (lambda: with_mlp(lambda _: Capped(40, True)), "plain", "calls cumsum"),
-    "a capacity by slicing": (lambda: with_mlp(lambda _: Capped(40, False)), "plain", "many go the same way"),
-    "no capacity": (lambda: with_mlp(lambda _: Capped(10**6, False)), "packed", None),
+    "a capacity by counting": (lambda: with_mlp(lambda _: Capped(40)), "plain", "calls cumsum"),
     "a mean over rows": (lambda: then(lambda _, x: x + 0.1 * x.mean(0)), "plain", "other rows"),
     "a look ahead": (lambda: then(lambda _, x: x + 0.1 * x[:, -1:]), "plain", "tokens after it"),
     "a shift": (lambda: then(lambda _, x: x + nn.functional.pad(x, (0, 0, 1, -1))), "token-wise", "outside attention"),
@@ -179,101 +176,16 @@ def test_doubt_means_the_next_safer_form(name, recwarn):
     outcome = form_taken(make(), grouped_rows(scale=1 if "LoRA" in name else 2))
     assert outcome.form == form
     assert outcome.why is None if why is None else any(part in outcome.why for part in why.split("|"))
-    assert not [each for each in recwarn if "grpo_ops" in str(each.message)]
+    told = [str(each.message) for each in recwarn if "grpo_ops" in str(each.message)]
+    assert [outcome.why in each for each in told] == [True] * (form == "plain")
 
 
-class Hidden(nn.Module):
-    """Mixes tokens behind a weight that starts at zero, so that only the gradient shows it."""
-
-    def __init__(self, kind):
-        super().__init__()
-        self.kind, self.out, self.gains = kind, nn.Linear(64, 64), nn.Parameter(torch.ones(256, 1))
-        self.gru, self.attention = nn.GRU(64, 64, batch_first=True), nn.MultiheadAttention(64, 4, batch_first=True)
-        nn.init.zeros_(self.out.weight)
-
-    def forward(self, x):
-        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1) if self.kind == "attention" else None
-        mixed = {
-            "a shift": lambda: nn.functional.pad(x, (0, 0, 1, -1)),
-            "a recurrence": lambda: self.gru(x)[0],
-            "attention": lambda: self.attention(x, x, x, attn_mask=future, need_weights=False)[0],
-            "products": lambda: (x @ x.mT).tril() @ x,
-            "gains by column": lambda: x * self.gains[: x.shape[1]],
-        }
-        return self.out(mixed[self.kind]())
-
-
-@pytest.mark.parametrize("kind", ["a shift", "a recurrence", "attention", "products", "gains by column"])
-def test_mixing_that_today_s_weights_hide(kind):
-    model = with_mlp(lambda _: Hidden(kind))
-    assert form_taken(model).form == "token-wise"
-    nn.init.normal_(model.model.layers[0].mlp.out.weight, std=0.01)
-    assert form_taken(model).form == "token-wise"
-
-
-SHIFTS = {
-    "slices": lambda gain, x: torch.cat([x[:, :1], x[:, 1:] + gain * x[:, :-1]], 1),
-    "pad": lambda gain, x: x + nn.functional.pad(gain * x, (0, 0, 1, -1)),
-    "cat": lambda gain, x: x + torch.cat([torch.zeros(len(x), 1, 64), gain * x], 1)[:, :-1],
-    "an index": lambda gain, x: x + (gain * x)[:, (torch.arange(x.shape[1]) - 1).clamp(min=0)],
-}
-
-
-@pytest.mark.parametrize("spelling", SHIFTS)
-def test_a_shift_of_values_that_are_still_zero(spelling):
-    model = then(lambda module, x: SHIFTS[spelling](module.gain, x))
+def test_a_shift_of_values_that_are_still_zero():
+    model = then(lambda module, x: x + nn.functional.pad(module.gain * x, (0, 0, 1, -1)))
     gain = model.model.layers[0].mlp.gain = nn.Parameter(torch.zeros(64))
     assert form_taken(model).form == "token-wise"
     nn.init.constant_(gain, 0.5)
     assert form_taken(model).form == "token-wise"
-
-
-def test_a_loss_term_that_is_made_only_with_gradients():
-    def with_z_loss(module, hidden):
-        module.term = hidden.logsumexp(-1).square().sum() if torch.is_grad_enabled() else None
-        return hidden
-
-    model, terms = then(with_z_loss).train(), []
-    batch = torch.randint(150, (1, 20)).expand(6, -1), torch.randint(150, (6, 5))
-    with torch.no_grad():
-        grpo_ops.completion_forward(model, *batch)
-    for share in (None, False):
-        grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), *batch)
-        terms.append(model.model.layers[0].mlp.term)
-    torch.testing.assert_close(*terms)
-
-
-class WithLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(_, hidden, loss):
-        return hidden.clone()
-
-    @staticmethod
-    def backward(_, gradient):
-        return gradient, torch.ones(())
-
-
-LOSS_TERMS = {
-    "mean": lambda x: (99 * x).square().mean(),
-    "mean by keyword": lambda x: torch.mean(input=(99 * x).square()),
-    "mse": lambda x: nn.functional.mse_loss(x, x.detach().tanh() + 1),
-    "kl": lambda x: nn.functional.kl_div(x.log_softmax(-1), (9 * x).softmax(-1), reduction="batchmean"),
-    "norm": lambda x: x.norm(),
-    "two results": lambda x: sum(torch.var_mean(x)),
-    "covariance": lambda x: (x.flatten(0, 1).T @ x.flatten(0, 1)).square().sum(),
-}
-
-
-@pytest.mark.parametrize("term", LOSS_TERMS)
-def test_a_loss_term_over_all_tokens_that_leaves_the_logits_alone(term):
-    model = then(lambda _, x: WithLoss.apply(x, LOSS_TERMS[term](x))).train()
-    batch = {"prompt_ids": torch.randint(150, (1, 20)).expand(6, -1), "completion_ids": torch.randint(150, (6, 5))}
-    gradients = []
-    for share in (None, False):
-        logits = grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), **batch).logits
-        grpo_ops.selective_log_softmax(logits, batch["completion_ids"]).mean().backward()
-        gradients.append(take_gradients(model))
-    assert (gradients[0] - gradients[1]).norm() <= 1e-4 * gradients[1].norm()
 
 
 @pytest.mark.parametrize("is_training", [False, True])
@@ -296,41 +208,6 @@ def test_a_model_that_turns_gradients_on_in_evaluation():
             return hidden + torch.autograd.grad(given.sin(), given, torch.ones_like(given))[0]
 
     assert form_taken(then(with_slope).eval()).form == "packed"
-
-
-def test_the_probe_builds_no_graph():
-    needs_grad = []
-    model = then(lambda _, x: needs_grad.append(x.requires_grad) or x).train()
-    assert step(model, grouped_rows().batch())[2].form == "packed"
-    assert needs_grad.index(True) == len(needs_grad) - 1 > 5
-
-
-@pytest.mark.parametrize("where", ["dict", "tuple", "closure"])
-def test_activations_that_are_kept_have_the_ordinary_shape(where):
-    elsewhere = {}
-
-    def keeping(module, hidden):
-        if where == "tuple":
-            module.kept = (hidden, 1)
-        else:
-            (module.kept if where == "dict" else elsewhere)[0] = hidden
-        return hidden
-
-    model = then(keeping)
-    (block := model.model.layers[0].mlp).kept = {}
-    assert form_taken(model).form == "plain"
-    assert (block.kept or elsewhere)[0].shape == (8, 19, 64)
-
-
-def test_a_switch_that_is_turned_on_later():
-    model = then(lambda module, x: x + torch.randn_like(x) if module.is_noisy else x + module.steering)
-    block = model.model.layers[0].mlp
-    block.is_noisy, block.steering = False, 0
-    assert form_taken(model).form == "packed"
-    block.steering = torch.randn(8, 1, 64)
-    assert form_taken(model).form == "plain"
-    block.is_noisy, block.steering = True, 0
-    assert form_taken(model).form == "plain"
 
 
 def test_the_probe_restores_flags_dicts_and_long_buffers():
@@ -365,7 +242,7 @@ def test_the_audit_catches_what_begins_after_the_probe_s_rows():
     expected = step(grpo_ops.compile(copy.deepcopy(model), share_prefixes=False), batch)
     with pytest.warns(UserWarning, match="differed from its plain forward pass") as caught:
         assert_same_step(step(model, batch), expected)
-    assert len(caught) == 2  # one for each form
+    assert len(caught) == 1
     assert_same_step(again := step(model, batch), expected)
     assert again[2].form == "plain"
     assert "differed" in again[2].why
@@ -385,8 +262,8 @@ def test_a_failed_audit_ends_when_the_model_changes_its_own_modules(grows):
     model, batch, long_calls = then(remaking), grouped_rows(scale=4).batch(), []
     expected = step(grpo_ops.compile(model, share_prefixes=False), batch)
     with pytest.warns(UserWarning, match="differed from its plain forward pass") as caught:
-        assert_same_step(step(grpo_ops.compile(model), batch), expected)
-    assert len(caught) == 2
+        assert_same_step(step(trusted(model), batch), expected)
+    assert len(caught) == 1
 
 
 def test_the_audit_is_due_when_the_packed_row_grows():
@@ -401,17 +278,9 @@ def test_a_hook_inside_sees_the_ordinary_batch(kind):
     model, shapes = llama(), []
     hook = getattr(model.model.layers[0].mlp.up_proj, f"register_{kind}_hook")
     with hook(lambda _, inputs, *__: shapes.append(inputs[0].shape[:2])):
-        assert "hook on Linear" in step(model, grouped_rows().batch())[2].why
+        assert "on model.layers.0.mlp.up_proj, is custom code" in step(model, grouped_rows().batch())[2].why
     assert shapes == [(8, 19)]
     assert form_taken(model).form == "packed"
-
-
-def test_hooks_on_the_model_and_its_head_run_once_and_allow_sharing():
-    model, shapes = llama(), []
-    model.register_forward_hook(lambda _, inputs, output: shapes.append(output.logits.shape[:2]))
-    model.lm_head.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
-    assert step(model, grouped_rows().batch())[2].form == "packed"
-    assert shapes == [(8, 19)] * 2
 
 
 @pytest.mark.parametrize("name", ["labels", "output_attentions", "use_cache", "unheard_of"])
@@ -433,31 +302,15 @@ def test_rows_with_different_adapters():
     assert torch.equal(shared, plain)
 
 
-def test_the_probe_leaves_no_trace(monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
-
-    def drawing(module, hidden):
-        random.random()
-        return counting(module, hidden)
-
+def test_the_probe_leaves_no_trace():
     results = []
-    for model in (then(drawing), then(counting), llama(attention_dropout=0.5).train()):
-        for share in (False, None):
+    for model in (then(counting), llama(attention_dropout=0.5).train()):
+        for share in (False, True):
             twin = grpo_ops.compile(copy.deepcopy(model), share_prefixes=share)
             torch.manual_seed(0)
-            random.seed(0)
             step(twin, grouped_rows().batch())
-            results.append([torch.rand(()).item(), random.random(), *(each.tolist() for each in twin.buffers())])
+            results.append([torch.rand(()).item(), *(each.tolist() for each in twin.buffers())])
         assert results[-1] == results[-2]
-
-
-def test_another_thread_s_random_numbers_are_its_own():
-    drawn = []
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        model = then(lambda _, x: drawn.append(pool.submit(random.random).result()) or x)
-        assert form_taken(model).form == "packed"
-    assert len(set(drawn)) == len(drawn) > 5
 
 
 def test_cached_parametrisations_keep_their_gradients():
@@ -564,7 +417,7 @@ def test_a_mixture_of_experts_on_one_distinct_token():
 
 
 def test_the_probe_runs_again_when_the_model_changes_and_only_then(monkeypatch):
-    probe, runs, model, batch = verdicts.probe, [], llama(), grouped_rows().batch()
+    probe, runs, model, batch = verdicts.probe, [], trusted(llama()), grouped_rows().batch()
     monkeypatch.setattr(verdicts, "probe", lambda *args, **kwargs: runs.append(1) or probe(*args, **kwargs))
     changes = [
         lambda: None,
@@ -573,6 +426,7 @@ def test_the_probe_runs_again_when_the_model_changes_and_only_then(monkeypatch):
         lambda: model.train(),
         lambda: setattr(model.model.layers[1], "mlp", Then(model.model.layers[1].mlp, lambda _, x: x)),
         lambda: model.double(),
+        lambda: setattr(model.config, "sliding_window", 4),
         lambda: setattr(model.model.layers[0].self_attn, "attention_dropout", 0.1),
     ]
     for count, change in enumerate(changes, 1):

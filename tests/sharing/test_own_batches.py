@@ -103,7 +103,7 @@ def test_what_a_batch_holds_is_never_refused(name):
         inputs["attention_mask"] = torch.cat([torch.ones(8, 3, dtype=torch.long), inputs["attention_mask"]], 1)
     else:
         inputs["attention_mask"] = torch.ones(8, 1, 19, 19, dtype=torch.bool)
-    with pytest.warns(UserWarning, match="this batch shares no prefixes, because"):
+    with pytest.warns(UserWarning, match="shares no prefixes"):
         assert form_taken(model, inputs) == "plain"
 
 
@@ -149,14 +149,14 @@ def test_a_model_that_cannot_share_is_refused_and_left_as_it_was():
     model, _ = build("xlnet")
     before = dict(vars(model))
     with pytest.raises(ValueError, match="XLNetLMHeadModel cannot share, because a token's results depend on the tok"):
-        grpo_ops.compile(model, share_prefixes=True)
+        grpo_ops.compile(model, share_prefixes=True, strict=True)
     assert vars(model).keys() == before.keys()
     with pytest.raises(TypeError, match="share_prefixes is a str; expected None or a bool"):
         grpo_ops.compile(model, share_prefixes="packed")
 
 
 def test_a_model_that_stops_being_able_to_is_refused_then():
-    model = grpo_ops.compile(build("llama", attention_dropout=0.1)[0], share_prefixes=True)
+    model = grpo_ops.compile(build("llama", attention_dropout=0.1)[0], share_prefixes=True, strict=True)
     with pytest.raises(ValueError, match="cannot share, because it draws random numbers"):
         model.train()(**padded())
     assert step(model.eval(), padded())[2][0].form == "packed"

@@ -14,13 +14,13 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
 _TESTED = "torch transformers peft accelerate trl verl bitsandbytes torchao deepspeed liger_kernel kernels grpo_ops"
 _CALLED_BY_TRANSFORMERS = "flash_attn flash_attn_interface fla mamba_ssm causal_conv1d einops timm numpy"
 _KNOWN_PACKAGES = f"{_TESTED} {_CALLED_BY_TRANSFORMERS} huggingface_hub typing_extensions".split()
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_MODEL_CODE = "transformers.models.", "transformers.integrations.", "transformers.masking_utils"
 _FUNCTIONS = FunctionType, MethodType, functools.partial
 
 Code = CodeType | type
@@ -53,8 +53,8 @@ def _called_by(function: FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # its variable is not set
             found += _functions_among([cell.cell_contents])
-    if function.__globals__.get("__name__", "").startswith(("transformers.models.", "transformers.integrations.")):
-        found += _functions_among(map(function.__globals__.get, function.__code__.co_names))
+    if function.__globals__.get("__name__", "").startswith(_MODEL_CODE):
+        found += filter(callable, map(function.__globals__.get, function.__code__.co_names))
     return found
 
 
@@ -92,7 +92,7 @@ def name_of(code: Code) -> str:
 
 def is_known(code: Code) -> bool:
     # TorchScript's classes are torch's own, whatever code they hold.
-    return code not in (torch.jit.ScriptModule, torch.jit.ScriptFunction) and _is_known_file(file_of(code))
+    return name_of(code) not in ("ScriptModule", "ScriptFunction") and _is_known_file(file_of(code))
 
 
 @functools.cache

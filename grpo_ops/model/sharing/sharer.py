@@ -65,10 +65,10 @@ class Sharer:
         told = _told.setdefault(model, set())
         if self._warns and why_gain_is_lost is not None and why_gain_is_lost not in told:
             told.add(why_gain_is_lost)
-            what = "each prompt once for each of its rows" if outcome.form == PLAIN else "only linear layers shared"
+            loss = "shares no prefixes" if outcome.form == PLAIN else "shares prefixes only in its linear layers"
             warnings.warn(
-                f"grpo_ops: this {type(model).__name__} runs {outcome.form}, with {what}, because {why_gain_is_lost}. "
-                "grpo_ops.compile(model, share_prefixes=False) silences this.",
+                f"grpo_ops: this {type(model).__name__} {loss}, which costs time and memory, because "
+                f"{why_gain_is_lost}. With share_prefixes=False, grpo_ops.compile silences this.",
                 stacklevel=1,
             )
 

@@ -1,6 +1,7 @@
 """Runs a model for a look at its numbers, and leaves no trace of that."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ def traceless(trunk: Trunk, device: torch.device, *, may_compile: bool = False) 
         stack.enter_context(internals.unprofiled())  # these runs would be most of a trace
         random_state = RandomState(device, *(each.device for each in trunk.module.parameters()))
         stack.callback(random_state.restore)
-        stack.callback(ModuleStates([trunk.module, *trunk.modules]).restore)
+        stack.callback(ModuleStates(list(trunk.module.modules())).restore)
         # Weights that were cast or computed here, and cached, would get no gradient.
         stack.callback(torch.clear_autocast_cache)
         stack.callback(internals.parametrization_forgetter())
@@ -42,7 +43,20 @@ def traceless(trunk: Trunk, device: torch.device, *, may_compile: bool = False) 
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(with_tiled_sdpa(device))
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
+        for _, table in internals.hook_tables([]) or ():  # those on every module, as that counter's are
+            for key, hook in list(table.items()):
+                stack.callback(_put_back, table, key, hook)
+                table[key] = functools.partial(_outside_thread, threading.get_ident(), hook)
         yield random_state.have_devices_drawn
+
+
+def _outside_thread(thread: int, hook: Callable[..., Any], /, *args: Any) -> Any:
+    return None if threading.get_ident() == thread else hook(*args)
+
+
+def _put_back(table: dict[int, Any], key: int, hook: Callable[..., Any]) -> None:
+    if key in table:
+        table[key] = hook
 
 
 def readout(output: Any, rows: int) -> Tensor:

@@ -61,9 +61,7 @@ def require_sharing(model: nn.Module) -> None:
 
 
 def refusal(model: nn.Module, why: str) -> ValueError:
-    return ValueError(
-        f"share_prefixes and strict are set, but this {type(model).__name__} cannot share, because {why}"
-    )
+    return ValueError(f"share_prefixes and strict are set, but this {type(model).__name__} cannot share, because {why}")
 
 
 def is_known_to_share(model: nn.Module, *, is_trusted: bool) -> bool:
