@@ -1,15 +1,19 @@
 """Settings and inputs with which transformers' and PEFT's own code treats a shared token otherwise."""
 
 import copy
+import functools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 
 import grpo_ops
+from grpo_ops._measure import peak_allocated
 from grpo_ops.model.sharing import audit
+from grpo_ops.model.sharing.outcome import listening
 from tests import tiny_models
 from tests.sharing import test_own_batches as own
 from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, rows_with_images, step, trusted
@@ -133,3 +137,50 @@ def test_threads_whose_first_calls_interleave(model_type):
     grpo_ops.compile(model, share_prefixes=False)
     barrier = threading.Barrier(1)
     torch.testing.assert_close(results, [work(seed) for seed in range(3)], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(("prompt", "completions"), [(2200, [2000, 1500]), (170, [2000] * 8)])
+def test_without_gradients_long_rows_take_no_more_memory(prompt, completions):
+    model = build("llama", num_key_value_heads=2, max_position_embeddings=8192)[0]
+    first = torch.randint(150, (prompt,))
+    batch = Rows([first] * len(completions), [torch.randint(150, (each,)) for each in completions]).batch()
+    peaks = []
+    for share in (None, False):
+        call = functools.partial(grpo_ops.completion_forward, grpo_ops.compile(model, share_prefixes=share), **batch)
+        with torch.no_grad(), listening() as outcomes:
+            peaks.append((peak_allocated(call, torch.device("cpu")), outcomes[0].form))
+    assert [form for _, form in peaks] == ["packed", "plain"]
+    assert peaks[0][0] <= peaks[1][0]
+
+
+PEFT_SETTINGS = {
+    "ADALORA": dict(total_step=10),
+    "ADAPTION_PROMPT": dict(adapter_len=4, adapter_layers=2, target_modules=None, task_type="CAUSAL_LM"),
+    "BOFT": dict(boft_block_size=4),
+    "C3A": dict(block_size=16),
+    "FOURIERFT": dict(n_frequency=50),
+    "IA3": dict(feedforward_modules=["up_proj"]),
+    "LN_TUNING": dict(target_modules=["input_layernorm"]),
+    "OFT": dict(oft_block_size=8),
+    "ROAD": dict(group_size=16),
+    "SHIRA": dict(r=4),
+    "TRAINABLE_TOKENS": dict(token_indices=[14, 69], target_modules=["embed_tokens"]),
+    "VBLORA": dict(vector_length=16, num_vectors=8),
+    "WAVEFT": dict(n_frequency=50),
+}
+NEEDS_MORE_THAN_A_CONFIG = {"ADAMSS", "POLY", "SHADOW", "XLORA"}
+PEFT_METHODS = {
+    kind.name: config
+    for kind, config in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items()
+    if not issubclass(config, peft.PromptLearningConfig) and kind.name not in NEEDS_MORE_THAN_A_CONFIG
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", PEFT_METHODS)
+def test_peft_s_methods_share(method):
+    config = PEFT_METHODS[method](**{"target_modules": ["q_proj", "up_proj"]} | PEFT_SETTINGS.get(method, {}))
+    model = peft.get_peft_model(build("llama")[0], config).eval()
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    assert form_taken(model).form == ("plain" if method == "LILY" else "packed")  # it averages over the batch
