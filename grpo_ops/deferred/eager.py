@@ -17,6 +17,7 @@ from grpo_ops._settings import decode
 from grpo_ops._torch_internals import is_plain, without_data
 from grpo_ops.deferred import loops, uses
 from grpo_ops.deferred.autograd import anchor
+from grpo_ops.deferred.saving import checkpoint_run
 from grpo_ops.deferred.shapes import call_on_meta
 from grpo_ops.deferred.staleness import Root
 from grpo_ops.kernels.head import accumulator_dtype
@@ -26,6 +27,7 @@ from grpo_ops.passes import steps
 from grpo_ops.passes.graph import Expression, Role, flatten, is_narrow
 from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
 from grpo_ops.passes.rewrite import Program, program_for
+from grpo_ops.passes.taken import Taken
 
 _INDEXING = (steps.index_rows, steps.take_columns, steps.put_columns, operator.getitem, Tensor.__getitem__)
 
@@ -69,15 +71,27 @@ class EagerRecorder(Recorder):
         return found
 
     def evaluate(self, expression: Expression) -> Any:
+        shares = False
+
+        def run(consumer: Expression) -> Any:
+            nonlocal shares
+            program, result = self._run(consumer)
+            shares = program.shares
+            return result
+
         with self._reading(), torch.set_grad_enabled(self.grad_enabled and expression.tracked):
-            program, result = self._watched(expression, lambda: self._run(expression))
+            result = self._watched(expression, lambda: self._with_taken(expression, run))
 
         def own(part: Tensor) -> Tensor:
             """Callers may write to a result, so it is neither a shared sweep's memory nor a view."""
-            part = anchor(part, self.handles).to(self.device, copy=program.shares or part.requires_grad)
+            part = anchor(part, self.handles).to(self.device, copy=shares or part.requires_grad)
             return part if part.requires_grad else part.detach()
 
         return map_nested(result, own)
+
+    def _with_taken(self, expression: Expression, run: Callable[[Expression], Any]) -> Any:
+        # A checkpoint's two runs must save the same tensors, so neither may see what was taken outside it.
+        return Taken(self.run, checkpoint_run()).evaluate(expression, run)
 
     def _run(self, consumer: Expression) -> tuple[Program, Any]:
         structure, inputs = flatten(consumer)
@@ -101,9 +115,12 @@ class EagerRecorder(Recorder):
                 tokens = torch.full(row.shape[:-1], column, device=self._home)
                 return self.consume(steps.pick, row, tokens, None, dtype=row.dtype)
         with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad), self._reading():
-            structure, inputs = flatten(expression := logits.expression())
-            inputs = [anchor(value, self.handles) for value in inputs]
-            return self._watched(expression, lambda: program_for(structure).run(inputs)).to(logits.device)
+            expression = logits.expression()
+            return self._watched(expression, lambda: self._with_taken(expression, self._build)).to(logits.device)
+
+    def _build(self, expression: Expression) -> Tensor:
+        structure, inputs = flatten(expression)
+        return program_for(structure).run([anchor(value, self.handles) for value in inputs])
 
     def _watched(self, expression: Expression, work: Callable[[], Any]) -> Any:
         return uses.watched(self.operation, self.roots[0], expression, self.handles, work)

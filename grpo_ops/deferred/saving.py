@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,13 @@ def current_region() -> Any:
     """The hooks that the user has on, if any. A checkpoint's first run has other hooks than its second."""
     hooks = saved_tensor_hooks()
     return hooks[0].hooks if hooks is not None and isinstance(hooks[0], _Packer) else hooks
+
+
+def checkpoint_run() -> Hashable:
+    """Differs for each run of each checkpoint, and is None outside them."""
+    hooks = current_region()
+    is_checkpoint = hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    return weakref.ref(hooks[0]) if is_checkpoint else None
 
 
 def packing_once(heads: Sequence[PackedOnce]) -> contextlib.AbstractContextManager[None]:

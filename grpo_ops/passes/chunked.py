@@ -20,7 +20,7 @@ from grpo_ops.passes.terms import RowInput, Term, look_up_rows, node_of, walk
 _HEADS = steps.linear, steps.opaque_head
 # These take a head's fp32 products as they are, as a folded tail would. Any other step gets the dtype that it recorded.
 _UNROUNDED = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, torch.tanh, steps.cast}
-_UNROUNDED |= {steps.copy, steps.detach, steps.slice_columns, steps.fill_columns}
+_UNROUNDED |= {steps.copy, steps.detach, steps.slice_columns, steps.fill_columns, steps.restore}
 USER_COPIES = 16  # a guess at what a user's function holds
 
 

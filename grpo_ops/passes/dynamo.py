@@ -18,6 +18,7 @@ from grpo_ops.passes.consumers import hollow_like
 from grpo_ops.passes.graph import Expression, emit, flatten, identity
 from grpo_ops.passes.recorder import Logits, Recorder, Storage, Unsupported
 from grpo_ops.passes.rewrite import program_for
+from grpo_ops.passes.taken import Taken
 
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -34,7 +35,7 @@ class DynamoRecorder(Recorder):
         self.graph, self.grad_enabled = graph, torch.is_grad_enabled()
         self.outer_grad_modes: list[bool] = []  # around each inference mode that the graph has entered
         self.has_head = self.runs_at_once = False
-        self.row_maps = 0
+        self.redundant_if_built = 0  # counts the calls that would compute built logits again, with other bits
         self.added: list[fx.Node] = []
         self.captured: list[Tensor] = []  # a write to one of these makes expressions out of date
         self.outdated: set[Storage] = set()
@@ -90,20 +91,30 @@ class DynamoRecorder(Recorder):
         return result
 
     def evaluate(self, expression: Expression) -> Any:
+        result = self._taken.evaluate(expression, self._consume)
+        return self.example_of(result if expression.step.function is hollow_like else self._add(fresh, (result,)))
+
+    @property
+    def _taken(self) -> Taken:
+        return Taken(lambda function, *args: self._add(function, args))
+
+    def _consume(self, expression: Expression) -> fx.Node:
         structure, inputs = flatten(expression)
         program = program_for(structure)
         if program.refusal is not None and not self.has_head:
             raise Unsupported(program.refusal)
-        result = program.run(inputs, lambda node, args, _: self._reuse(node.target, args))
-        return self.example_of(result if expression.step.function is hollow_like else self._add(fresh, (result,)))
+        return program.run(inputs, lambda node, args, _: self._reuse(node.target, args))
 
     def materialise(self, logits: Logits) -> fx.Node | None:
         """None if that would take a loop over chunks."""
-        structure, inputs = flatten(self._operand(logits))
-        program = program_for(structure)
-        if any(node.target is run_row_map for node in program.run.graph.nodes):
+        expression = self._operand(logits)
+        if any(node.target is run_row_map for node in program_for(flatten(expression)[0]).run.graph.nodes):
             return None
-        return program.run(inputs, lambda node, args, _: self._add(node.target, args))
+        return self._taken.evaluate(expression, self._build)
+
+    def _build(self, expression: Expression) -> fx.Node:
+        structure, inputs = flatten(expression)
+        return program_for(structure).run(inputs, lambda node, args, _: self._add(node.target, args))
 
     def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any, result: Logits) -> None:
         """The view becomes a tensor of its own. Its former relatives are left to the original nodes."""
@@ -112,8 +123,8 @@ class DynamoRecorder(Recorder):
 
     def _reuse(self, function: Any, args: tuple[Any, ...]) -> fx.Node:
         """One node for equal calls. What was computed under no_grad serves only no_grad."""
+        self.redundant_if_built += function in (run_row_map, public.linear_gather.overload)
         if function is run_row_map:
-            self.row_maps += 1
             function, args = run_registered, _registered(*args)
         wanted = function, identity(args)
         keys = [wanted]

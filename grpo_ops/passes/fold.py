@@ -95,8 +95,8 @@ def _opaque_head(graph: fx.Graph, term: Term, *_: Any) -> Folded:
     raise CannotFold(term, "only the head's own code can read its weights")
 
 
-@rewrites(steps.copy)
-def _copy(graph: fx.Graph, term: Term, logits: Term, memory_format: Any) -> Folded:
+@rewrites(steps.copy, steps.restore)
+def _copy(graph: fx.Graph, term: Term, logits: Term, *_: Any) -> Folded:
     return fold(graph, logits)
 
 

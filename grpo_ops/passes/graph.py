@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -63,6 +63,7 @@ class Expression:
     args: tuple[Any, ...]
     tracked: bool  # whether gradients could flow from it
     depth: int
+    taken: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # the notes of `Taken`
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,12 +68,14 @@ def _materialised(graph: fx.Graph, value: Any) -> Any:
     if not isinstance(value, Term):
         return value
     written: dict[Any, Any] = {}
-    for term in walk(value):
-        if term.function is steps.slice_columns and is_narrow(term.step.width, _widest(term)):
+    built = walk(value, until=_is_few_columns)
+    for term in filter(_is_few_columns, built):
+        if term.first_head not in built:  # or the same logit would have two values
             step = replace(term.step, function=steps.take_columns, kind=Kind.CONSUMER)
             written[term] = _consume(graph, Term(step, term.operands, term.name))[0]
     return write(graph, value, written)
 
 
-def _widest(term: Term) -> int:
-    return max(each.step.width for each in walk(term))
+def _is_few_columns(term: Term) -> bool:
+    is_slice = term.function is steps.slice_columns
+    return is_slice and is_narrow(term.step.width, max(each.step.width for each in walk(term)))

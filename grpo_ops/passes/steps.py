@@ -57,6 +57,22 @@ def put_columns(logits: Tensor, columns: Any, values: Tensor) -> Tensor:
     return written
 
 
+class _Restore(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+        values = torch.where(columns < 0, logits[..., :1], values.to(logits.dtype))
+        return logits.scatter(-1, columns.clamp(min=0), values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None
+
+
+def restore(logits: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+    """Puts back the bits that some columns had before. A row's `columns` are all -1 if it has none."""
+    return _Restore.apply(logits, columns, values)
+
+
 def column_mask(width: int, columns: Any, device: torch.device) -> Tensor:
     mask = torch.zeros(width, dtype=torch.bool, device=device)
     mask[columns] = True
@@ -125,6 +141,11 @@ def from_the_front(index: Tensor, size: int) -> Tensor:
 
 def logsumexp(logits: Tensor) -> Tensor:
     return logits.logsumexp(-1)
+
+
+def extreme(logits: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """`amax` or `amin`, whose gradient ties share, and a column that holds it."""
+    return getattr(torch, name)(logits, -1), (logits.argmax(-1) if name == "amax" else logits.argmin(-1))
 
 
 def total(logits: Tensor) -> Tensor:

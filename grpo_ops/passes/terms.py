@@ -1,6 +1,6 @@
 """Finding: reads a graph as a tree of row-wise terms, with every row selection moved down to the tree's leaves."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -123,12 +123,12 @@ def write(graph: fx.Graph, value: Any, written: dict[Any, Any]) -> Any:
     return node
 
 
-def walk(term: Term) -> list[Term]:
-    """The term and those beneath it, once each."""
+def walk(term: Term, until: Callable[[Term], bool] | None = None) -> list[Term]:
+    """The term and those beneath it, once each. It does not go beneath one for which `until` holds."""
     found: dict[Term, None] = {}
     pending = [term]
     while pending:
         if (term := pending.pop()) not in found:
             found[term] = None
-            pending += reversed(term.logits)
+            pending += () if until is not None and until(term) else reversed(term.logits)
     return list(found)

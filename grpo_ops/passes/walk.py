@@ -46,7 +46,7 @@ class Walk:
         self.scored: set[fx.Node] = set()  # the heads whose GEMM is known to give logits
         self.reasons: dict[fx.Node, str] = {}
         self.forgotten: set[fx.Node] = set()  # those that were among `values` before a write
-        self.chunked: dict[fx.Node, fx.Node] = {}  # what has replaced each consumer that now runs chunk by chunk
+        self.chunked: dict[fx.Node, fx.Node] = {}  # what has replaced each consumer that gathers, or runs in chunks
         self.returned: dict[int, Logits] = {}  # the outputs that were taken out, by position
         self.operands: list[fx.Node] = []  # what those are made from: the graph now returns these last
 
@@ -190,7 +190,7 @@ class Walk:
                 return arg
             return self.values[arg] if arg in self.values else self.recorder.example_of(arg)
 
-        (args, kwargs), row_maps = map_nested(arguments_of(node), known), self.recorder.row_maps
+        (args, kwargs), before = map_nested(arguments_of(node), known), self.recorder.redundant_if_built
         if any(isinstance(leaf, Logits) and leaf.storage in self.recorder.outdated for leaf in nested_leaves(args)):
             raise Unsupported("a view of them was written to")
         if function is operator.getitem and isinstance(args[0], tuple):
@@ -205,7 +205,7 @@ class Walk:
             self.values[node] = result
         else:
             node.replace_all_uses_with(replacement := self.recorder.node_of(result))
-            if self.recorder.row_maps > row_maps:
+            if self.recorder.redundant_if_built > before:
                 self.chunked[node] = replacement
         self.heads[node] = head
 

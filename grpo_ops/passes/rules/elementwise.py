@@ -72,8 +72,11 @@ def record_elementwise(call: Call, *args: Any, **kwargs: Any) -> Logits:
     if function in (operator.add, operator.mul):
         # The widest GEMM goes first: it is the one that the op must not copy.
         operands.sort(key=lambda operand: -operand.hidden_size if isinstance(operand, Logits) else 1)
-    if plain and like.dtype.is_floating_point:
-        operands = [recorder.cast(each, like.dtype) if isinstance(each, Logits) else each for each in operands]
+    # A comparison casts as arithmetic does, so that `z` meets a value from `z.float()` unrounded.
+    is_comparison = like.dtype == torch.bool and len(args) == 2 and not kwargs and logits[0].dtype.is_floating_point
+    dtype = recorder.infer(operator.add, *operands).dtype if is_comparison else like.dtype
+    if (plain or is_comparison) and dtype.is_floating_point:
+        operands = [recorder.cast(each, dtype) if isinstance(each, Logits) else each for each in operands]
     return recorder.rowwise(function, *operands, roles=[role_of(operand, logits[0]) for operand in operands])
 
 

@@ -119,6 +119,8 @@ def _in_two_stages(call: Call, logits: Any, dim: Any = None, keepdim: Any = Fals
     if call.name in ("sum", "logsumexp"):
         step = steps.total if call.name == "sum" else steps.logsumexp
         rows = recorder.consume(step, logits, dtype=recorder.infer(step, logits).dtype)
+    elif call.name in ("amax", "amin") and dtype.is_floating_point:
+        rows = recorder.run(operator.getitem, recorder.consume(steps.extreme, logits, call.name), 0)
     else:
         rows = recorder.consume(function, logits, -1)
     if len(dims) == 1:
