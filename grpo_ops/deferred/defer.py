@@ -86,13 +86,8 @@ def _defer_step(
     width = decode(Shard, shard).vocabulary_size if shard else weight.shape[0]
     args = hidden, held[0].values, None if bias is None else held[1].values, dtype, shard, options
     roles = [Role.ROW, *[Role.SHARED] * 5]
-    return from_root(
-        Root(hidden, held, width, options, reporter, is_shard=bool(shard)),
-        steps.linear,
-        roles,
-        args,
-        _like(hidden, width, dtype),
-    )
+    root = Root(hidden, held, width, options, reporter)
+    return from_root(root, steps.linear, roles, args, _like(hidden, width, dtype))
 
 
 def defer_opaque(
@@ -108,7 +103,7 @@ def defer_opaque(
     hidden, held, width = _pin_hidden(hidden), [_hold(tensor) for tensor in parameters], sample.shape[-1]
     roles = [Role.SHARED, Role.ROW, *[Role.SHARED] * (1 + len(parameters))]
     args, like = (head, hidden, options, *(part.values for part in held)), _like(hidden, width, sample.dtype)
-    root = Root(hidden, [*held, *map(Held, constants)], width, options, reporter, is_shard=False)
+    root = Root(hidden, [*held, *map(Held, constants)], width, options, reporter)
     return from_root(root, steps.opaque_head, roles, args, like)
 
 

@@ -1,4 +1,4 @@
-"""A few of a weight's values, which show the writes that no version counter does, such as one through `.data`."""
+"""A few of a tensor's values, which show the writes that no version counter does, such as one through `.data`."""
 
 import ctypes
 import functools
@@ -6,20 +6,21 @@ import functools
 import torch
 from torch import Tensor
 
-from grpo_ops._torch_internals import is_fake
-
-_ROWS, _COLUMNS = 512, 8
+from grpo_ops._torch_internals import is_fake, is_plain
 
 
-def can_sample(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and not is_fake(tensor)
-
-
-def grid_of(tensor: Tensor) -> Tensor:
-    """A view of the values to sample."""
-    counts = (_ROWS, _COLUMNS) if tensor.ndim == 2 else (_ROWS,) * tensor.ndim
-    steps = [max(1, size // count) for size, count in zip(tensor.shape, counts, strict=True)]
-    return tensor.detach()[tuple(slice(None, None, step) for step in steps)]
+def grids_of(tensor: Tensor, rows: int) -> list[Tensor]:
+    """Views that hold one entry of every row, and for a matrix of every column. Packed weights stand for `rows` rows."""
+    if not is_plain(tensor) or is_fake(tensor) or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
+        return []
+    tensor = torch.atleast_1d(tensor.detach())
+    if tensor.ndim > 2:
+        return [tensor[..., 0]]
+    matrix = tensor[:, None] if tensor.ndim == 1 else tensor.T if tensor.shape[0] < tensor.shape[1] else tensor
+    matrix = matrix[:: max(1, len(matrix) // max(1, rows)) if matrix.shape[1] == 1 else 1]
+    side = matrix.shape[1]
+    squares, rest = matrix.tensor_split([len(matrix) - len(matrix) % side])
+    return [grid for grid in (squares.unflatten(0, (-1, side)).diagonal(0, 1, 2), rest.diagonal()) if grid.numel()]
 
 
 class Sample:

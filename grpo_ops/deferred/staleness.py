@@ -14,16 +14,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from grpo_ops._torch_internals import is_plain, version
 from grpo_ops._validation import require_storage
 from grpo_ops.deferred.reporting import Reporter
-from grpo_ops.deferred.samples import Sample, can_sample, grid_of
+from grpo_ops.deferred.samples import Sample, grids_of
 from grpo_ops.deferred.saving import PackedOnce
 from grpo_ops.deferred.sweep_memo import SweepMemo
 from grpo_ops.distributed.wrappers import Held, local_part
 
 
 class Root:
-    def __init__(
-        self, hidden: Tensor, held: Sequence[Held], width: int, options: str, reporter: Reporter, *, is_shard: bool
-    ) -> None:
+    def __init__(self, hidden: Tensor, held: Sequence[Held], width: int, options: str, reporter: Reporter) -> None:
         self.hidden, self.held, self.width, self.options, self.reporter = hidden, held, width, options, reporter
         self.parameters = [parameter.values for parameter in held]
         # One row for each sequence is what decoding materialises, and is no cause for a warning.
@@ -33,9 +31,11 @@ class Root:
         self.stepped = self.muted = False
         self.single_row_sweeps = 0
         self._versions = [version(tensor) for tensor in (hidden, *self.parameters)]
-        # A rank that raised alone would leave the others waiting.
-        whole = [part.values for part in held if not is_shard and part.master is None and not part.has_unknown_master]
-        self._samples = [(grid, Sample(grid)) for grid in map(grid_of, filter(can_sample, whole))]
+        self._samples = [
+            (number, grid, Sample(grid))
+            for number, tensor in enumerate((hidden, *self.parameters))
+            for grid in grids_of(tensor, width if number else hidden.numel())
+        ]
         _install_step_hooks()
         with _lock:
             _live_roots.add(self)
@@ -50,11 +50,12 @@ class Root:
         for tensor in self.parameters:
             if type(tensor) is Tensor:
                 require_storage("weight", tensor)
-        samples = [(earlier, Sample(grid)) for grid, earlier in self._samples]
-        yield
-        if not all(earlier.equals(now) for earlier, now in samples):
-            self._versions[-1] = -1  # for good: the memo now holds results of the new weights
-            raise _stale("an in-place write", "head's weights")
+        samples = [(number, earlier, Sample(grid)) for number, grid, earlier in self._samples]
+        yield  # the op's own wait for the device brings them, and no other rank is left in its collectives
+        for number, earlier, now in samples:
+            if not earlier.equals(now):
+                self._versions[number] = -1  # for good: the memo now holds results of the new values
+                raise _stale("an in-place write", "head's weights" if number else "hidden states")
 
 
 def _stale(cause: str, changed: str) -> RuntimeError:

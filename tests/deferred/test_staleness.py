@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import linear
 
 import grpo_ops
+from grpo_ops.deferred.samples import grids_of
 from tests.deferred.test_traps import TOKENS, head, scored
 from tests.support import PlainLM
 
@@ -43,6 +44,38 @@ def test_a_write_through_data(use, position):
     tensors[position].data.mul_(0.999)
     with pytest.raises(RuntimeError, match="stale: an in-place write changed the head's weights"):
         use(logits)
+
+
+@pytest.mark.parametrize("index", [0, [777, 778], 5002, (slice(None), 0), (slice(None), 37), (slice(None), 95)], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_write_through_data_to_any_row_or_column(index, transposed):
+    weight = torch.randn(96, 5003).T if transposed else torch.randn(5003, 96)
+    logits = grpo_ops.defer_logits(torch.randn(2, 7, 96), weight)
+    weight.data[index] = 0.5
+    with pytest.raises(RuntimeError, match="stale: an in-place write changed the head's weights"):
+        scored(logits)
+
+
+def test_a_write_through_data_to_one_entry_of_the_bias():
+    bias = torch.zeros(5003)
+    logits = grpo_ops.defer_logits(torch.randn(2, 7, 8), torch.randn(5003, 8), bias)
+    bias.data[778] = 1
+    with pytest.raises(RuntimeError, match="stale: an in-place write changed the head's weights"):
+        scored(logits)
+
+
+@pytest.mark.parametrize("shape", [(2, 7, 96), (14, 96), (300, 8), (96,)], ids=str)
+def test_a_write_through_data_to_one_hidden_state(shape):
+    hidden = torch.randn(shape)
+    logits = grpo_ops.defer_logits(hidden, torch.randn(101, shape[-1]))
+    hidden.data.view(-1, shape[-1])[-1] = 0
+    with pytest.raises(RuntimeError, match="stale: an in-place write changed the hidden states"):
+        logits.logsumexp(-1)
+
+
+@pytest.mark.parametrize("shape", [(5003, 96), (96, 5003), (5003 * 48, 1), (5003 * 48,)], ids=str)
+def test_a_sample_has_one_entry_for_each_token_id(shape):
+    assert sum(grid.numel() for grid in grids_of(torch.empty(shape), 5003)) == 5003
 
 
 def test_a_step_of_master_weights_that_changes_one_value_in_a_hundred():
