@@ -8,14 +8,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from grpo_ops._modes import gemm_dtype
-from grpo_ops._torch_internals import is_plain, native_linear
+from grpo_ops._torch_internals import is_plain, native_linear, share_memory
 from grpo_ops._validation import FLOAT_DTYPES
+from grpo_ops.deferred.calls import name_of
 from grpo_ops.deferred.defer import defer_linear, defer_opaque
+from grpo_ops.deferred.materialise import materialise
 from grpo_ops.deferred.reporting import Reporter, Silent
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.wrappers import as_dtensor, is_dtensor, is_gathered
 from grpo_ops.model.replay import Replay, Snapshot, UnderAutocast, has_hidden_code, treats_rows_alike, two_rows
+from grpo_ops.passes.rules import writes_in_place
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
@@ -51,9 +54,12 @@ class HeadCapture(TorchFunctionMode):
         self.widths, self.options, self.reporter = widths, options, reporter
         self.paused = False
         self.captured: list[DeferredLogits] = []
+        self._errors: list[Exception] = []
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs, operands = kwargs or {}, None
+        if self.captured and args and is_plain(args[0]) and writes_in_place(function, kwargs):
+            self._build_before_write(args[0], function)
         if function is native_linear() and not self.paused:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             operands = named["input"], *(as_dtensor(named.get(name), self.distributed) for name in ("weight", "bias"))
@@ -66,6 +72,21 @@ class HeadCapture(TorchFunctionMode):
         # FSDP2's resting weight gets here if a direct call of forward() skipped the gather, and must raise as before.
         is_mixed = len({is_dtensor(value) for value in (*args, *kwargs.values()) if value is not None}) > 1
         return function(*args, **kwargs) if is_mixed else self._defer_distributed(*operands)
+
+    def _build_before_write(self, target: Tensor, function: Any) -> None:
+        """A head may swap an adapter into its weight for the GEMM alone."""
+        for logits in self.captured:
+            weights = [weight for root in recorded(logits)[1] for weight in root.parameters if is_plain(weight)]
+            if not self._errors and any(share_memory(target, weight) for weight in weights):
+                try:
+                    materialise(logits, name_of(function), "the head writes to its weights after it has used them")
+                except Exception as error:  # raised here, it would leave the adapter in the weight for good
+                    self._errors.append(error)
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        if self._errors:
+            raise self._errors.pop()
 
     def _defer_distributed(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         from grpo_ops.distributed import dtensor

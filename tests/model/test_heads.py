@@ -1,6 +1,7 @@
 """Every kind of head stays deferred under strict=True, and gives the uncompiled model's numbers."""
 
 import copy
+import warnings
 
 import peft
 import pytest
@@ -121,6 +122,29 @@ def test_adapters(name, compile_first):
     assert log.calls["grpo_ops::sweep"] == (name != "dora")
     with model.disable_adapter(), torch.no_grad():
         torch.testing.assert_close(logits_of(model, inputs).logsumexp(-1), base_logits.logsumexp(-1))
+
+
+def test_paca_on_the_head_builds_the_logits_and_gets_its_own_gradients():
+    """It swaps its columns into the weight for the GEMM alone, and its backward needs the logits' gradient."""
+    base, inputs = tiny_models.build("llama")
+    model = peft.get_peft_model(base, peft.PacaConfig(r=4, target_modules=["q_proj", "lm_head"], init_weights=False))
+    expected, logits = score(model, inputs, deferred=False), logits_of(model, inputs).detach()
+    assert any("lm_head" in name for name in expected[1])
+    with pytest.warns(UserWarning, match="builds the logits in full, because the head writes to its weights"):
+        assert_same_scores(score(grpo_ops.compile(model), inputs, deferred=True), expected)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode(), warnings.catch_warnings(action="ignore"):
+            torch.testing.assert_close(logits_of(model, inputs).logsumexp(-1), logits.logsumexp(-1))
+
+
+def test_strict_leaves_no_adapter_in_the_weight():
+    model = peft.get_peft_model(PlainLM(), peft.PacaConfig(r=4, target_modules=["lm_head"], init_weights=False))
+    model.add_adapter("second", peft.PacaConfig(r=4, target_modules=["lm_head"], init_weights=False))
+    model.base_model.set_adapter(["default", "second"])
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match="writes to its weights.*strict=True"):
+        grpo_ops.compile(model, strict=True)(**plain_inputs())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_lora_on_the_head_neither_copies_nor_differentiates_the_base_weight():
