@@ -203,6 +203,28 @@ def test_mixed_rows_are_refused_where_a_block_holds_one():
         )
 
 
+MIXING = {
+    "clamp at a quantile": lambda values: values.clamp(max=values.quantile(0.9)),
+    "clamp at a low quantile": lambda values: values.clamp(min=values.detach().quantile(0.05)),
+    "clamp at a row": lambda values: values.clamp(max=values.quantile(0.8, interpolation="higher")),
+    "all but the largest": lambda values: values * (values.argsort().argsort() < max(1, len(values) - 1)),
+    "above the median": lambda values: values * (values >= values.median()),
+    "a running maximum": lambda values: values.cummax(0).values,
+    "a result for each pair": lambda values: values[:, None] - values,
+}
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+@pytest.mark.parametrize("name", MIXING)
+def test_mixed_rows_are_refused_wherever_the_extreme_ones_lie(name, padding):
+    for seed in range(12):
+        torch.manual_seed(seed)
+        hidden, weight = torch.randn(B * T, H), torch.randn(V, H)
+        hidden[:padding] = 0
+        with pytest.raises(ValueError, match="mixes rows"):
+            map_rows(lambda rows: MIXING[name](rows.logsumexp(-1)), defer_logits(hidden, weight))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("frozen", [True, False])
 def test_opcheck(frozen):

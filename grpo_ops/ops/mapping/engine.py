@@ -25,7 +25,7 @@ from grpo_ops.ops.mapping.operands import Operands
 _CPU_CHUNK, _DEVICE_CHUNK = 256, 4096  # rows. Any more hardly speed a GEMM up.
 _CPU_BLOCK = 2**18 + 2**16  # elements, of which a few tensors fit the cache
 _FUSED_COPIES = 4
-_TRIAL_ROWS = 3
+_FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS = 3, 16
 
 
 @dataclass
@@ -57,7 +57,10 @@ class Engine:
         )
         self._body = fusion.body_for(self._map, self._user_function, self._device, width)
         copies = _FUSED_COPIES if isinstance(self._body, fusion.Fused) and self._body.is_trusted else self._map.copies
-        rows = self._budget // 4 // (4 * max(1, width) * copies)
+        fitting = self._budget // 4 // (4 * max(1, width))
+        rows = fitting // copies
+        # Without gradients, the function holds about half as much.
+        self._trial_rows = min(max(_FEWEST_TRIAL_ROWS, 2 * fitting // self._map.copies), _MOST_TRIAL_ROWS)
         self._block_rows = max(1, min(rows, _CPU_BLOCK // max(1, width)) if inputs[0].is_cpu else rows)
 
     def forward(self, strategy: Strategy) -> Mapped:
@@ -167,8 +170,9 @@ class Engine:
         return returned
 
     def _refuse_mixed_rows(self, chunk: slice, buffers: Any) -> None:
-        """On a few rows, since a block may hold only one."""
-        arguments = self._arguments(chunk, slice(0, min(chunk.stop, _TRIAL_ROWS)), buffers, False)
+        """A block may hold only one row, and neighbours may be equal, as padding is."""
+        step = -(-chunk.stop // self._trial_rows)
+        arguments = self._arguments(chunk, slice(0, chunk.stop, step), buffers, False)
         is_rows = [self._operands.is_rows(number) for number in range(len(self._operands.inputs))]
         user_code.refuse_mixed_rows(self._map.body, arguments, is_rows + [True] * len(self._heads))
 
@@ -231,7 +235,7 @@ def describe_results(operands: Operands) -> Any:
 
 
 def _within(chunk: slice, block: slice) -> slice:
-    return slice(block.start - chunk.start, block.stop - chunk.start)
+    return slice(block.start - chunk.start, block.stop - chunk.start, block.step)
 
 
 def _overlaps(tensor: Tensor, others: list[Tensor]) -> bool:

@@ -53,7 +53,11 @@ def refuse_trained_closure(result: Tensor, arguments: Sequence[Any]) -> None:
 
 
 def refuse_mixed_rows(body: Callable[[Sequence[Any]], Tensor], arguments: list[Any], is_rows: list[bool]) -> None:
-    """The first and the last row alone must give what they give among the others, unless the function is random."""
+    """Each row alone must give what it gives among the others, unless the function is random.
+
+    Each, because a clamp or a mask at a quantile changes only the rows at one end. Those may tie, so the first
+    and the last are also tried as a pair.
+    """
     pairs = list(zip(arguments, is_rows, strict=True))
     state = RandomState(next(each.device for each, rows in pairs if rows and each is not None))
 
@@ -62,11 +66,15 @@ def refuse_mixed_rows(body: Callable[[Sequence[Any]], Tensor], arguments: list[A
 
     with torch.no_grad(), state.replayed():
         together = result_of(slice(None))
-        alone = torch.cat([result_of(slice(1)), result_of(slice(-1, None))])
-        if state.is_current() and not _agree(alone, torch.cat([together[:1], together[-1:]])):
+        if not state.is_current():
+            return
+        parts = [*(slice(row, row + 1) for row in range(len(together))), slice(None, None, max(1, len(together) - 1))]
+        apart, expected = [result_of(part) for part in parts], torch.cat([together[part] for part in parts])
+        if any(each.shape[1:] != together.shape[1:] for each in apart) or not _agree(torch.cat(apart), expected):
             raise ValueError(
                 "fn gives a row another result alone than among others: it mixes rows, or draws from its own "
-                "generator. It sees a few rows at a time, so expected each result to depend on its own row only."
+                "generator. It sees a few rows at a time, so expected each result to depend on its own row only. "
+                "Return a value for each row, and take means or quantiles of what map_rows returns."
             )
 
 
