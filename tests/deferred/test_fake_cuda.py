@@ -90,6 +90,10 @@ USES = {
     "narrow": lambda z, _: z.tanh().topk(3).values,
     "some columns": lambda z, _: z[:, :, [3, 7]],
     "some rows": lambda z, _: z[[0, 2]].logsumexp(-1),
+    "layer_norm": lambda z, _: F.layer_norm(z, [V], torch.ones(V, dtype=z.dtype, device=z.device)).amax(-1),
+    "normalize": lambda z, _: F.normalize(z, dim=-1).amax(-1),
+    "cosine": lambda z, _: F.cosine_similarity(z, z.tanh(), dim=-1),
+    "margin": lambda z, tokens: (z - z.gather(-1, tokens[..., None])).relu().amax(-1),
     "banned": banned,
     "built": lambda z, _: z.sort(0).values,
 }

@@ -51,6 +51,13 @@ USES = {
     "binary_cross_entropy": lambda s, t: F.binary_cross_entropy_with_logits(s, t.sigmoid()),
     "norm": lambda s, t: (s - t).norm(dim=-1),
     "normalize": lambda s, t: (F.normalize(s, dim=-1) * t).sum(-1),
+    "standardised": lambda s, t: F.kl_div(F.layer_norm(s, [V]).log_softmax(-1), F.layer_norm(t, [V]).softmax(-1), reduction="sum"),
+    "layer_norm": lambda s, t: F.layer_norm(s, (V,), SOFT[0] * V, SOFT[1], eps=0.1).logsumexp(-1),
+    "rms_norm": lambda s, t: F.rms_norm(s, [V], SOFT[0] * V).logsumexp(-1),
+    "cosine": lambda s, t: F.cosine_similarity(s, t, dim=-1),
+    "cosine with ordinary rows": lambda s, t: F.cosine_similarity(SOFT, s) + F.cosine_similarity(s, SOFT[0], eps=0.1),
+    "z-score": lambda s, t: ((s - s.mean(-1, keepdim=True)) / s.std(-1, keepdim=True) * t).var(-1),
+    "nanmean": lambda s, t: s.masked_fill(torch.isclose(s, t, atol=0.5), torch.nan).nanmean(-1),
     "pointwise": lambda s, t: torch.lerp(s.sin(), t.erf(), 0.3).atan().amax(-1),
     "expected value": lambda s, t: s.softmax(-1) @ SOFT[0],
     "cumulative": lambda s, t: s.flip(-1).logcumsumexp(-1).mean(-1),
@@ -99,7 +106,7 @@ def test_eager(name, frozen):
     assert_near(found, expected, 1e-12)
 
 
-@pytest.mark.parametrize("name", ["kl_div", "soft targets", "stack", "mse_loss"])
+@pytest.mark.parametrize("name", ["kl_div", "soft targets", "stack", "mse_loss", "standardised", "cosine"])
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)])
 def test_under_a_mode(name, mode):
     student, teacher = TwoHeads().float(), TwoHeads().float()
@@ -178,6 +185,14 @@ def test_the_backend_leaves_a_wide_layer_that_is_built_anyway():
     assert targets == ["linear", "linear", "add"]
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.RMSNorm])
+def test_a_norm_s_own_parameters_get_their_gradients(kind):
+    model, norm = TwoHeads(), kind(V, dtype=torch.float64)
+    leaves = [*model.parameters(), *norm.parameters()]
+    losses = [F.cross_entropy(norm(logits), TOKENS) for logits in (model(), grpo_ops.compile(model, strict=True)())]
+    assert_near(*([loss, *torch.autograd.grad(loss, leaves)] for loss in reversed(losses)), 1e-12)
+
+
 def test_a_draw_follows_the_distribution():
     model = TwoHeads(5)
     expected = model().softmax(-1).detach()
@@ -189,7 +204,7 @@ def test_a_draw_follows_the_distribution():
 
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize(
-    "name", ["kl by hand", "kl_div", "kl_div of logs", "soft targets", "logaddexp", "stack", "norm"]
+    "name", ["kl by hand", "kl_div", "kl_div of logs", "soft targets", "logaddexp", "stack", "norm", "normalize", "standardised", "cosine"]
 )
 def test_one_reduction_takes_plain_pytorch_s_gemms(name, frozen):
     models = [grpo_ops.compile(TwoHeads(), strict=True) for _ in range(2)]
@@ -207,6 +222,8 @@ def test_one_reduction_takes_plain_pytorch_s_gemms(name, frozen):
         lambda s, t: torch.stack([s, t], 1).log_softmax(-1)[..., 3],
         lambda s, t: (stack := torch.stack([s, t]), s.mul_(2), stack[1].add_(1), stack.sum(0).logsumexp(-1))[-1],
         lambda s, t: (stack := torch.stack([s, t]), s.mul_(2), stack.sum(0).logsumexp(-1))[-1],
+        lambda s, t: F.layer_norm(s, [N, V]).logsumexp(-1) + F.normalize(s, dim=0).logsumexp(-1),
+        lambda s, t: F.cosine_similarity(s, t, dim=0).sum() + F.cosine_similarity(s, t[:1]),
         lambda s, t: s.flip(0).logsumexp(-1) + s.cumprod(0).mean(-1),
     ],
 )

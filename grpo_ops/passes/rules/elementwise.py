@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from grpo_ops.passes import steps
@@ -29,7 +30,7 @@ OTHERS = """abs absolute clamp clip clamp_min clamp_max masked_fill where nan_to
     rsqrt reciprocal log log1p log2 expm1 exp2 sigmoid logsigmoid softplus relu gelu silu hardtanh xlogy sign __abs__
     __pow__ __rpow__ __rsub__ __rdiv__ __rtruediv__""".split()
 _PREDICATES = """isnan isinf isfinite isneginf isposinf eq ne lt le gt ge logical_not logical_and logical_or invert
-    __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __and__ __or__""".split()
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __invert__ __and__ __or__ isclose""".split()
 
 
 def role_of(operand: Any, logits: Logits | None = None) -> Role:
@@ -113,3 +114,21 @@ def _cumsum(call: Call, logits: Any, dim: Any) -> Logits:
     if not require_rows(logits).is_last(dim):
         raise Unsupported("it sums across rows")
     return call.recorder.rowwise(torch.cumsum, logits, -1)
+
+
+@rule(F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm, autocast=True)
+def _standardise(call: Call, logits: Any, normalized_shape: Any, *args: Any, **kwargs: Any) -> Logits:
+    require_plain(args, kwargs)
+    if not isinstance(normalized_shape, (tuple, list)) or len(normalized_shape) != 1:
+        raise Unsupported("it normalises across rows")
+    function, *operands = steps.positional(call.function, (require_rows(logits), normalized_shape, *args), kwargs)
+    if call.in_float32:  # autocast widens the weight and the bias too
+        operands = [call.recorder.run(Tensor.float, each) if isinstance(each, Tensor) else each for each in operands]
+    return call.recorder.rowwise(function, *operands)
+
+
+@rule("normalize", autocast=True)
+def _normalize(call: Call, logits: Any, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Logits:
+    if not require_rows(logits).is_last(dim):
+        raise Unsupported("it does not normalise over the vocabulary")
+    return call.recorder.rowwise(call.function, logits, p, -1, eps)

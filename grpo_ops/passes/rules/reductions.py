@@ -9,8 +9,9 @@ from torch import Tensor
 
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.passes import steps
-from grpo_ops.passes.graph import Kind
+from grpo_ops.passes.graph import Kind, Role
 from grpo_ops.passes.recorder import Logits, Recorder, Unsupported
+from grpo_ops.passes.rules.elementwise import role_of
 from grpo_ops.passes.rules.registry import Call, require_plain, require_rows, rule
 from grpo_ops.passes.rules.stacks import reduce_stack
 
@@ -130,11 +131,23 @@ def _in_two_stages(call: Call, logits: Any, dim: Any = None, keepdim: Any = Fals
     )
 
 
-@rule("max", "min", "argmax", "argmin", "std", "var", "median", "count_nonzero", autocast=True)
+@rule("max", "min", "argmax", "argmin", "std", "var", "median", "count_nonzero", "nanmean", autocast=True)
 def _along_vocabulary(call: Call, logits: Any, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
     if call.name in ("max", "min") and dim is None and not args and not kwargs:
         return _in_two_stages(replace(call, name=f"a{call.name}"), logits)
     return _per_row(call, logits, dim, (-1, *args), kwargs)
+
+
+@rule("cosine_similarity", autocast=True)
+def _cosine_similarity(call: Call, x1: Any, x2: Any, dim: Any = 1, eps: Any = 1e-8) -> Any:
+    logits, other = (x1, x2) if isinstance(x1, Logits) else (x2, x1)
+    if not require_rows(logits).is_last(dim) or not isinstance(other, (Logits, Tensor)):
+        raise Unsupported("it does not reduce over the vocabulary")
+    dtype = call.recorder.infer(call.function, logits, other, dim, eps).dtype
+    if other.shape not in (logits.shape, logits.shape[-1:]):
+        raise Unsupported("it broadcasts rows")
+    roles = Role.LOGITS, role_of(other, logits), Role.SHARED, Role.SHARED
+    return call.recorder.consume(call.function, logits, other, -1, eps, dtype=dtype, roles=roles)
 
 
 @rule("topk", "kthvalue", autocast=True)
