@@ -29,17 +29,19 @@ def call_materialised(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     """
     operation, tensors = calls.name_of(function), state.deferred_in((args, kwargs))
     writes = writes_in_place(function, kwargs) or calls.changes_tensor(function)
-    exposes, built = calls.exposes_storage(function), set()
+    exposes, built = calls.exposes_storage(function), {}
     for tensor in tensors:
         is_whole = tensor._logits.computed.numel() >= tensor._logits.storage.like.numel()
         if writes or exposes or is_whole or state.needs_dense(tensor):
-            materialise(tensor, operation, reason)
-            built.add(tensor._logits.storage)
+            built[tensor._logits.storage] = tensor
     copies: dict[int, Tensor] = {}
-    for tensor in tensors:
+    # The smallest first, so that the others agree with a few columns that were just taken from them.
+    for tensor in sorted(tensors, key=lambda each: each._logits.like.numel()):
         if tensor._logits.storage not in built and id(tensor) not in copies:
             _report(tensor, tensor._logits, operation, reason)
             copies[id(tensor)] = recorder_for([tensor], operation).materialise(tensor._logits)
+    for tensor in built.values():
+        materialise(tensor, operation, reason)
 
     def values(value: Any) -> Any:
         if not isinstance(value, DeferredBase):

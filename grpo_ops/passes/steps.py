@@ -128,6 +128,12 @@ def gather(logits: Tensor, index: Tensor) -> Tensor:
     return logits.gather(-1, index)
 
 
+def gather_sorted(logits: Tensor, order: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """`gather` of the logits in `order`, and the columns that those came from. `index` may be that of `pick`."""
+    columns = order.gather(-1, (index if index.ndim == order.ndim else index[..., None]).long())
+    return logits.gather(-1, columns).view(index.shape), columns.view(index.shape)
+
+
 def pick(logits: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
     """One column of each row, and 0 where `mask` is False."""
     if mask is None:

@@ -15,13 +15,14 @@ from torch import Tensor, fx
 
 from grpo_ops._torch_internals import is_traced
 from grpo_ops.passes import steps
+from grpo_ops.passes.consumers import column_ids
 from grpo_ops.passes.declarations import is_fused_op
 from grpo_ops.passes.graph import Expression, Kind, Role, Step, flatten, identity, is_narrow
 from grpo_ops.passes.rewrite import program_for
 
 _ROW = 2**32  # a logit's address is its row times this, plus its column
 _PER_ROW = {Role.LOGITS, Role.ROW, Role.ROW_FACTOR, Role.TABLE}
-_WITH_INDICES = "max", "min", "median", "topk", "kthvalue", "mode", "nanmedian", "extreme"
+_WITH_INDICES = "max", "min", "median", "topk", "kthvalue", "mode", "nanmedian", "extreme", "gather_sorted"
 _lock = threading.RLock()
 
 Table = tuple[Tensor, Tensor, int]  # sorted addresses, their values, and the sum of the takes' widths
@@ -79,6 +80,8 @@ class Taken:
         if is_fused_op(step.function):
             return run(expression)
         ids, parts = self._ids(expression), _parts(expression)
+        if ids is not None and _is_sorted(source):
+            return self._take_sorted(source, ids, run)
         may_meet = any(part.taken for part in parts) and (ids is not None or any(map(_may_meet, parts)))
         is_restored = may_meet and program_for(flatten(expression)[0]).refusal is not None
         result = run(self._restored(expression, {}) if is_restored else expression)
@@ -96,17 +99,27 @@ class Taken:
 
     def _build(self, expression: Expression, run: Callable[[Expression], Any]) -> Any:
         """A few columns are taken too."""
-        result = run(self._restored(expression, {}))
         logits = expression.args[0] if expression.step.function is steps.only_column else expression
-        if _is_floating(logits) and is_narrow((place := _Place(logits)).width, place.full_width):
-            self._note(place, self._apply(_column_ids, result, place.width, slice(None)), result)
+        if not (_is_floating(logits) and is_narrow((place := _Place(logits)).width, place.full_width)):
+            return run(self._restored(expression, {}))
+        ids = self._apply(column_ids, self._starts(place), place.width, slice(None))
+        ids = ids if logits is expression else self._apply(steps.only_column, ids)
+        if _is_sorted(logits):
+            return self._take_sorted(logits, ids, run)
+        self._note(place, ids, result := run(self._restored(expression, {})))
         return result
+
+    def _take_sorted(self, source: Expression, ids: Any, run: Callable[[Expression], Any]) -> Any:
+        """Takes them from the unsorted logits, which a threshold is then compared with."""
+        step = Step(steps.gather_sorted, Kind.CONSUMER, (Role.LOGITS, Role.LOGITS, Role.ROW), None)
+        consumer = Expression(step, (*_unsorted(source), ids), source.tracked, source.depth)
+        return self._apply(operator.getitem, self.evaluate(consumer, run), 0)
 
     def _ids(self, consumer: Expression) -> Any:
         """The columns that it is told to take, if any. A masked pick is a loss."""
         function, (source, *args) = consumer.step.function, consumer.args
         if function is steps.take_columns and source.step.width:
-            return self._apply(_column_ids, _hidden_of(source), source.step.width, args[0])
+            return self._apply(column_ids, self._starts(_Place(source)), source.step.width, args[0])
         return args[0] if function is steps.gather or (function is steps.pick and args[1] is None) else None
 
     def _key(self, place: _Place) -> Hashable:
@@ -132,8 +145,9 @@ class Taken:
 
     def _rows(self, base: Expression) -> Any:
         """`[..., 1]`: the address of each row."""
-        sources = _sources(base)
-        return self._apply(_addresses, self._starts(_Place(sources[0])) if sources else _hidden_of(base))
+        if sources := _sources(base):
+            return self._apply(_addresses, self._starts(_Place(sources[0])))
+        return self._apply(_addresses, base.args[base.step.roles.index(Role.ROW)])
 
     def _select(self, rows: Any, selections: list[tuple[Any, ...]], start: int) -> Any:
         for function, *args in selections:
@@ -189,18 +203,29 @@ def _may_meet(expression: Expression) -> bool:
     return any(tensor.shape[-1:] != (sources[0].step.width,) for tensor in tensors)
 
 
-def _hidden_of(expression: Expression) -> Any:
-    while sources := _sources(expression):
-        expression = sources[0]
-    return expression.args[expression.step.roles.index(Role.ROW)]
+def _is_sorted(logits: Expression) -> bool:
+    place = _Place(logits)
+    return _is_floating(logits) and not place.tail and place.base.step.function is torch.gather
+
+
+def _unsorted(expression: Expression) -> tuple[Expression, Expression]:
+    """The same rows of the logits before their sort, and the same part of their order."""
+    step, (source, *args) = expression.step, expression.args
+    if step.function is torch.gather:
+        return source, args[1]
+
+    def again(operand: Expression, width: int) -> Expression:
+        own = replace(step, dtype=operand.step.dtype, width=width)
+        return Expression(own, (operand, *args), operand.tracked and expression.tracked, operand.depth + 1)
+
+    logits, order = _unsorted(source)
+    if step.function is not steps.slice_columns:
+        logits = again(logits, logits.step.width)
+    return logits, again(order, step.width)
 
 
 def _addresses(rows: Tensor) -> Tensor:
     return torch.arange(rows.shape[:-1].numel(), device=rows.device).view(*rows.shape[:-1], 1) * _ROW
-
-
-def _column_ids(like: Tensor, width: int, columns: Any) -> Tensor:
-    return torch.arange(width, device=like.device)[columns]
 
 
 def _copies(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -239,7 +264,7 @@ def _within(table: Table, starts: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The arguments of `steps.restore`. A row with fewer notes than another repeats its last."""
     addresses, values, most = table
     first, stop = _search(addresses, starts), _search(addresses, starts + width)
-    if not is_traced(starts):  # after a loop over rows, the sum of the widths is far too many
+    if not is_traced(starts):  # the sum of the widths is far too many after a loop, and too few if a take repeats rows
         most = int((stop - first).max()) if starts.numel() else 0
     slots = torch.minimum(first + torch.arange(most, device=starts.device), stop - 1).clamp(min=0)
     return (addresses[slots] - starts).masked_fill(first == stop, -1), values[slots]

@@ -171,6 +171,13 @@ OPERATIONS = {
         lambda: x.expand_as(y),
         lambda: torch.cat([x, y[..., :2]], -1),
     ][n % 7](),
+    "whole rows": lambda x, y, n: [
+        lambda: F.layer_norm(x, x.shape[-1:], eps=0.1),
+        lambda: F.rms_norm(x, x.shape[-1:], noise(x.shape[-1:], n, x), eps=0.1),
+        lambda: F.normalize(x, dim=dim(x, n), eps=0.1),
+        lambda: F.cosine_similarity(x, y, dim(x, n), eps=0.1),
+    ][n % 4](),
+    "margin": lambda x, y, n: (x - x.gather(-1, ids(x, n, 1))).tanh() + (x > x.gather(-1, ids(x, n, 1)) + 0.123),
     "loss": lambda x, y, n: grpo_ops.grpo_loss(x, ids(x, n), noise(x.shape[:1], n, x) - 1).loss,
     "support": lambda x, y, n: grpo_ops.selective_log_softmax(x, ids(x, n), support=ids(x, n + 1, 2)),
     "build": lambda x, y, n: x.roll(1, 0),

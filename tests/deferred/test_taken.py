@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import grpo_ops
 from grpo_ops.kernels.route import Block
+from grpo_ops.ops.mapping import fusion
 from tests.observe import cpu_work
 from tests.oracles import assert_near
 
@@ -61,11 +62,16 @@ COMPILED = {
     "amax": lambda z: (z == z.amax(-1, keepdim=True)).sum(-1),
     "topk": lambda z: (z >= z.topk(5).values[..., -1:]).sum(-1),
     "other rows": lambda z: (z[:, 1:] == z.gather(-1, IDS)[:, 1:].clone()).sum(-1),
+    "sorted": lambda z: (z == z.sort().values[:, 1:].gather(-1, IDS[:, 1:])[:, :1]).sum(-1),
     "greedy": lambda z: z.max(-1).values == z.gather(-1, z.argmax(-1, keepdim=True))[..., 0],
     "built mask": lambda z: (z == z.gather(-1, IDS)).sum(0),
 }
 USES = COMPILED | {
     "min": lambda z: (z == z.min(-1, keepdim=True).values).sum(-1),
+    "a sorted column": lambda z: (z == z.sort(descending=True).values[..., 4, None]).sum(-1),
+    "some sorted columns": lambda z: (z == z.sort().values[..., 9:][:, :, [3, 7]][..., 1:]).sum(-1),
+    "among sorted ones": lambda z: ((ordered := z.sort().values) == ordered.gather(-1, IDS)).sum(-1),
+    "no sorted rows": lambda z: z[:0].sort().values.gather(-1, IDS[:0]).isfinite(),
     "median": lambda z: (z == z.median(-1).values[..., None]).sum(-1),
     "kthvalue": lambda z: (z == z.kthvalue(7).values[..., None]).sum(-1),
     "largest of all": lambda z: (z == z.max()).sum(-1),
@@ -92,6 +98,11 @@ USES = COMPILED | {
     "written": written,
     "built later": built_later,
     "in a loop": in_a_loop,
+    "row by row": lambda z: torch.stack(
+        [(row == row[token]).sum() for row, token in zip(z[0], TOKENS[0], strict=True)]
+    ),
+    "an element and its sequence": lambda z: (z[1] == z[1, 2, 3]).sum(-1),
+    "a column and its sequence": lambda z: (z[1] == z[1, :, 5:6]).sum(-1),
 }
 TAILS = {
     "plain": lambda z: z,
@@ -128,7 +139,14 @@ def test_a_token_equals_itself(spelling, dtype):
 
 
 def hinge(z):
-    return (z - z.gather(-1, IDS)).relu().sum(-1) + z.amax(-1) * z.gather(-1, MANY).sum(-1) + z[..., 3] + z.sum(0).mean()
+    margins = (z - z.gather(-1, IDS)).relu().sum(-1) + z.amax(-1) * z.gather(-1, MANY).sum(-1)
+    return (
+        margins
+        + z[..., 3]
+        + z.sort().values[..., 7]
+        + z.sort().values.detach().gather(-1, IDS)[..., 0]
+        + z.sum(0).mean()
+    )
 
 
 @pytest.mark.parametrize("use", [hinge, lambda z: checkpoint(hinge, z, use_reentrant=False) * z.amin(-1)])
@@ -176,3 +194,16 @@ def test_compiled(use, dynamic):
     tensors = head()
     found = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=dynamic)(*tensors)
     assert torch.equal(found, COMPILED[use](F.linear(*tensors)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:grpo_ops")
+def test_the_form_that_inductor_fuses_on_a_gpu(monkeypatch):
+    def use(z):
+        margins = z - z.gather(-1, IDS)
+        return (margins.relu() + (margins >= 0)).sum(-1)
+
+    monkeypatch.setattr(fusion, "is_worthwhile", lambda *_: True)
+    tensors = head()
+    values = (use(make(*tensors)) for make in (grpo_ops.defer_logits, F.linear))
+    assert_near(*([each, *torch.autograd.grad(each.sum(), tensors)] for each in values), 1e-11)

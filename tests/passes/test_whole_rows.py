@@ -51,7 +51,9 @@ USES = {
     "binary_cross_entropy": lambda s, t: F.binary_cross_entropy_with_logits(s, t.sigmoid()),
     "norm": lambda s, t: (s - t).norm(dim=-1),
     "normalize": lambda s, t: (F.normalize(s, dim=-1) * t).sum(-1),
-    "standardised": lambda s, t: F.kl_div(F.layer_norm(s, [V]).log_softmax(-1), F.layer_norm(t, [V]).softmax(-1), reduction="sum"),
+    "standardised": lambda s, t: F.kl_div(
+        F.layer_norm(s, [V]).log_softmax(-1), F.layer_norm(t, [V]).softmax(-1), reduction="sum"
+    ),
     "layer_norm": lambda s, t: F.layer_norm(s, (V,), SOFT[0] * V, SOFT[1], eps=0.1).logsumexp(-1),
     "rms_norm": lambda s, t: F.rms_norm(s, [V], SOFT[0] * V).logsumexp(-1),
     "cosine": lambda s, t: F.cosine_similarity(s, t, dim=-1),
@@ -204,7 +206,19 @@ def test_a_draw_follows_the_distribution():
 
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize(
-    "name", ["kl by hand", "kl_div", "kl_div of logs", "soft targets", "logaddexp", "stack", "norm", "normalize", "standardised", "cosine"]
+    "name",
+    [
+        "kl by hand",
+        "kl_div",
+        "kl_div of logs",
+        "soft targets",
+        "logaddexp",
+        "stack",
+        "norm",
+        "normalize",
+        "standardised",
+        "cosine",
+    ],
 )
 def test_one_reduction_takes_plain_pytorch_s_gemms(name, frozen):
     models = [grpo_ops.compile(TwoHeads(), strict=True) for _ in range(2)]
