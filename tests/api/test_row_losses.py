@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from grpo_ops import KernelOptions, defer_logits, divergence, map_rows
-from grpo_ops.ops.mapping import fusion
+from grpo_ops.ops.mapping import fusion, user_code
 from tests.observe import cpu_work
 from tests.oracles import assert_near, dense_divergence, dense_logits, random_case
 
@@ -142,6 +142,48 @@ def test_a_function_with_its_own_gradient():
     found = with_gradients(map_rows(Squares.apply, defer_logits(*case.head)), case.parameters)
     expected = Squares.apply(dense_logits(*case.head).flatten(0, 1)).view(B, T)
     assert_near(found, with_gradients(expected, case.parameters), 1e-5)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows):
+        return rows.clone()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream.clamp(-1e-3, 1e-3)
+
+
+def hooked(rows):
+    if rows.requires_grad:
+        rows.register_hook(lambda gradient: gradient.relu())
+    return rows
+
+
+@every_head
+@every_reduction
+@pytest.mark.parametrize("options", [None, SMALL], ids=["", "small"])
+@pytest.mark.parametrize("edit", [Clipped.apply, hooked], ids=["function", "hook"])
+def test_a_backward_that_is_not_linear(edit, options, frozen, reduction):
+    case = random_case(B, T, H, V, frozen=frozen, dtype=torch.float64)
+
+    def loss(rows):
+        return edit(rows).logsumexp(-1)
+
+    found = map_rows(loss, defer_logits(*case.head, options=options), mask=MASK, reduction=reduction)
+    expected = reduced(loss(dense_logits(*case.head)), reduction)
+    assert_near(*(with_gradients(-each, case.parameters) for each in (found, expected)), 1e-12)
+
+
+def test_a_backward_that_is_not_linear_behind_a_first_row_without_a_gradient():
+    case, weights = random_case(B, T, H, V, dtype=torch.float64), torch.arange(B * T).view(B, T)
+
+    def loss(rows, weights):
+        return Clipped.apply(rows).logsumexp(-1) * weights
+
+    found = map_rows(loss, defer_logits(*case.head), weights, reduction="mean")
+    expected = loss(dense_logits(*case.head), weights).mean()
+    assert_near(*(with_gradients(each, case.parameters) for each in (found, expected)), 1e-12)
 
 
 @pytest.mark.parametrize("options", [None, SMALL, KernelOptions(recompute=True)], ids=["", "small", "again"])
@@ -366,12 +408,14 @@ def test_the_form_that_inductor_fuses_on_a_gpu(monkeypatch, loss):
     for length in (T, 4):
         student, teacher = (random_case(B, length, H, V) for _ in range(2))
         expected = with_gradients(kl(dense_logits(*student.head), dense_logits(*teacher.head)), student.parameters)
-        for _ in range(2):
-            with torch.profiler.profile() as trace:
-                values = loss(defer_logits(*student.head), defer_logits(*teacher.head).detach())
+        values = loss(defer_logits(*student.head), defer_logits(*teacher.head).detach())
         assert_near(with_gradients(values, student.parameters), expected, 1e-5)
-        passes = [event for event in trace.events() if event.name == "aten::_log_softmax"]
-        assert len(passes) == (6 if loss not in (divergence, kl) else 0)  # the check for mixed rows is eager
+        with monkeypatch.context() as patches, torch.profiler.profile() as trace:
+            for trial in ("refuse_mixed_rows", "has_linear_backward"):  # those are eager
+                patches.setattr(user_code, trial, lambda *_: True)
+            values = loss(defer_logits(*student.head), defer_logits(*teacher.head).detach())
+        assert_near(with_gradients(values, student.parameters), expected, 1e-5)
+        assert not [event for event in trace.events() if event.name == "aten::_log_softmax"]
 
 
 def test_a_random_function_runs_unfused_with_the_same_draws_twice(monkeypatch):

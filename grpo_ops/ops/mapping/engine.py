@@ -75,8 +75,10 @@ class Engine:
                 mapped.random_state = RandomState(self._device)
             buffers = [head.multiply(chunk, tracked=tracked, keeps=keeps and head.is_trained) for head in self._heads]
             with labelled(PHASE_PREFIX + "row_function"):
-                if self._user_function is not None and chunk.start == 0 and chunk.stop > 1:
+                if self._user_function is not None and chunk.start == 0:
                     self._refuse_mixed_rows(chunk, buffers)
+                    if tracked and not self._has_linear_backward(chunk, buffers):
+                        tracked, mapped.strategy = False, Strategy.RECOMPUTE
                 for block in self._blocks(chunk):
                     arguments = self._arguments(chunk, block, buffers, tracked)
                     with torch.set_grad_enabled(tracked or is_checked):
@@ -171,10 +173,15 @@ class Engine:
 
     def _refuse_mixed_rows(self, chunk: slice, buffers: Any) -> None:
         """A block may hold only one row, and neighbours may be equal, as padding is."""
+        if chunk.stop == 1:
+            return
         step = -(-chunk.stop // self._trial_rows)
         arguments = self._arguments(chunk, slice(0, chunk.stop, step), buffers, False)
         is_rows = [self._operands.is_rows(number) for number in range(len(self._operands.inputs))]
         user_code.refuse_mixed_rows(self._map.body, arguments, is_rows + [True] * len(self._heads))
+
+    def _has_linear_backward(self, chunk: slice, buffers: Any) -> bool:
+        return user_code.has_linear_backward(self._map.body, self._arguments(chunk, slice(0, 1), buffers, True))
 
     def _differentiate_block(
         self,

@@ -1,11 +1,12 @@
 """A function of the user's as the last step of a body, and the ways in which one could go wrong in silence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from grpo_ops._randomness import RandomState
 from grpo_ops.kernels.head import accumulator_dtype
@@ -37,19 +38,24 @@ def function_among(inputs: Sequence[Any]) -> UserFunction | None:
     return next((value for value in inputs if isinstance(value, UserFunction)), None)
 
 
-def refuse_trained_closure(result: Tensor, arguments: Sequence[Any]) -> None:
-    ours, seen = {id(argument) for argument in arguments}, set()
+def _nodes(result: Tensor) -> Iterator[Any]:
+    seen = {None}
     pending: list[Any] = [torch.autograd.graph.get_gradient_edge(result).node] if result.requires_grad else []
     while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        seen.add(node)
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [parent for parent, _ in node.next_functions]
+
+
+def refuse_trained_closure(result: Tensor, arguments: Sequence[Any]) -> None:
+    ours = {id(argument) for argument in arguments}
+    for node in _nodes(result):
         if (leaf := getattr(node, "variable", None)) is not None and id(leaf) not in ours:
             raise ValueError(
                 f"fn closes over a trained tensor, or one made from it, of shape {tuple(leaf.shape)}, which would get "
                 "no gradient. Expand it to the logits' leading shape and pass it as an argument, or detach it."
             )
-        pending += [parent for parent, _ in node.next_functions]
 
 
 def refuse_mixed_rows(body: Callable[[Sequence[Any]], Tensor], arguments: list[Any], is_rows: list[bool]) -> None:
@@ -76,6 +82,21 @@ def refuse_mixed_rows(body: Callable[[Sequence[Any]], Tensor], arguments: list[A
                 "generator. It sees a few rows at a time, so expected each result to depend on its own row only. "
                 "Return a value for each row, and take means or quantiles of what map_rows returns."
             )
+
+
+def has_linear_backward(body: Callable[[Sequence[Any]], Tensor], arguments: list[Any]) -> bool:
+    """Whether a gradient may be taken ahead, and scaled later. A hook or an autograd function may clip it."""
+    leaves, found = [each for each in arguments if getattr(each, "requires_grad", False)], []
+    for factor in (2.0**-16, -(2.0**16)):
+        with torch.enable_grad(), RandomState(leaves[0].device).replayed():
+            if not (result := body(arguments)).requires_grad:
+                return True
+            gradients = torch.autograd.grad(result, leaves, torch.full_like(result, factor), materialize_grads=True)
+        found.append(torch.cat([each.flatten() for each in gradients]).float() / factor)
+    size = found[0].nan_to_num(0, 0, 0).abs().max()
+    if any(isinstance(node, BackwardCFunction) for node in _nodes(result)) and size == 0:
+        return False  # a row without a gradient, as at a weight of 0, shows nothing
+    return _agree(*(each / size.clamp(min=1e-20) for each in found))
 
 
 def require_same_results(again: Tensor, earlier: Tensor) -> None:
