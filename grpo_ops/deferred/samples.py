@@ -6,12 +6,12 @@ import functools
 import torch
 from torch import Tensor
 
-from grpo_ops._torch_internals import is_fake, is_plain
+from grpo_ops._torch_internals import is_plain, is_traced
 
 
 def grids_of(tensor: Tensor, rows: int) -> list[Tensor]:
-    """Views that hold one entry of every row, and for a matrix of every column. Packed weights stand for `rows` rows."""
-    if not is_plain(tensor) or is_fake(tensor) or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
+    """Views of one entry of every row, and for a matrix of every column. Packed weights stand for `rows` rows."""
+    if not is_plain(tensor) or is_traced(tensor) or tensor.layout != torch.strided or not tensor.numel():
         return []
     tensor = torch.atleast_1d(tensor.detach())
     if tensor.ndim > 2:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Root:
         self.packed = PackedOnce([tensor for tensor in (hidden, *self.parameters) if is_plain(tensor)])
         self.stepped = self.muted = False
         self.single_row_sweeps = 0
+        self.is_same_head: Callable[[], bool] | None = None  # for one whose own code may read anything
         self._versions = [version(tensor) for tensor in (hidden, *self.parameters)]
         self._samples = [
             (number, grid, Sample(grid))
@@ -50,6 +51,8 @@ class Root:
         for tensor in self.parameters:
             if type(tensor) is Tensor:
                 require_storage("weight", tensor)
+        if self.is_same_head is not None and not self.is_same_head():
+            raise _stale("something that the head reads", "head's results")
         samples = [(number, earlier, Sample(grid)) for number, grid, earlier in self._samples]
         yield  # the op's own wait for the device brings them, and no other rank is left in its collectives
         for number, earlier, now in samples:

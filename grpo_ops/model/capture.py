@@ -17,7 +17,15 @@ from grpo_ops.deferred.reporting import Reporter, Silent
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.wrappers import as_dtensor, is_dtensor, is_gathered
-from grpo_ops.model.replay import Replay, Snapshot, UnderAutocast, has_hidden_code, treats_rows_alike, two_rows
+from grpo_ops.model.replay import (
+    Replay,
+    Snapshot,
+    UnderAutocast,
+    has_hidden_code,
+    treats_rows_alike,
+    trial_again,
+    two_rows,
+)
 from grpo_ops.passes.rules import writes_in_place
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -140,7 +148,9 @@ class HeadCapture(TorchFunctionMode):
             return forward(hidden)
         replay = Replay(module, hidden.ndim, before.scratch())
         head, trainable = UnderAutocast.of(replay, hidden), list(replay.trainable.values())
-        return self._note(defer_opaque(head, hidden, trainable, replay.constants, sample, self.options, self.reporter))
+        logits = defer_opaque(head, hidden, trainable, replay.constants, sample, self.options, self.reporter)
+        recorded(logits)[1][0].is_same_head = trial_again(head, hidden, trainable, sample)
+        return self._note(logits)
 
     def _sample_if_replayable(self, module: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor | None:
         """A first call may set the layer up. If a second changes anything, every call does."""

@@ -3,7 +3,7 @@
 import copy
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -146,6 +146,14 @@ def treats_rows_alike(straight: Tensor, swapped: Tensor) -> bool:
     ours, theirs = (each.detach().flatten(0, -2)[row].float() for each, row in ((straight, 1), (swapped, 0)))
     ours, theirs = (each.masked_fill(each.abs() > 1e4, 0) for each in (ours, theirs))  # bans would hide any difference
     return not bool((ours - theirs).norm() > max(torch.finfo(straight.dtype).eps, 1e-5) * ours.norm())
+
+
+def trial_again(
+    head: UnderAutocast, hidden: Tensor, parameters: Sequence[Tensor], sample: Tensor
+) -> Callable[[], bool]:
+    """Tells whether `head` still gives `sample`. No copy holds a global, a closure, or what is nested too deeply."""
+    sample, *arguments = (each.detach() for each in (sample, two_rows(hidden, swapped=True), *parameters))
+    return lambda: treats_rows_alike(sample, head(*arguments))
 
 
 class Snapshot:

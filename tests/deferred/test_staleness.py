@@ -46,7 +46,9 @@ def test_a_write_through_data(use, position):
         use(logits)
 
 
-@pytest.mark.parametrize("index", [0, [777, 778], 5002, (slice(None), 0), (slice(None), 37), (slice(None), 95)], ids=str)
+@pytest.mark.parametrize(
+    "index", [0, [777, 778], 5002, (slice(None), 0), (slice(None), 37), (slice(None), 95)], ids=str
+)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_write_through_data_to_any_row_or_column(index, transposed):
     weight = torch.randn(96, 5003).T if transposed else torch.randn(5003, 96)

@@ -142,7 +142,7 @@ def test_strict_leaves_no_adapter_in_the_weight():
     model.add_adapter("second", peft.PacaConfig(r=4, target_modules=["lm_head"], init_weights=False))
     model.base_model.set_adapter(["default", "second"])
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(RuntimeError, match="writes to its weights.*strict=True"):
+    with pytest.raises(RuntimeError, match=r"writes to its weights.*strict=True"):
         grpo_ops.compile(model, strict=True)(**plain_inputs())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 

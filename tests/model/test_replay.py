@@ -151,3 +151,19 @@ def test_a_write_to_a_packed_head_s_tensors_makes_the_logits_stale(name):
     getattr(model.lm_head, name).add_(1)
     with pytest.raises(RuntimeError, match="stale"):
         logits.logsumexp(-1)
+
+
+@pytest.mark.parametrize("place", ["closure", "nested"])
+def test_a_change_that_no_copy_of_a_packed_head_holds_makes_the_logits_stale(place):
+    settings = {"factor": 2.0}
+
+    def scaled(self, forward, hidden):
+        return forward(hidden) * (settings if place == "closure" else self.nested[0][0][0][0])["factor"]
+
+    model = build(PackedHeadWithItsOwnProduct, scaled)
+    model.lm_head.nested = [[[[settings]]]]
+    expected, logits = model(IDS).logsumexp(-1), grpo_ops.compile(model, strict=True)(IDS)
+    torch.testing.assert_close(logits.logsumexp(-1), expected)
+    settings["factor"] = 2.01
+    with pytest.raises(RuntimeError, match="stale: something that the head reads"):
+        logits.amax(-1)
