@@ -84,7 +84,9 @@ class DynamoRecorder(Recorder):
         return map_nested(value, self.node_of)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        result = self.example_of(self._add(function, map_nested(args, self.node_of)))
+        # A consumer's several results have one node.
+        nodes = (self.node_of(arg) if id(arg) in self._nodes else map_nested(arg, self.node_of) for arg in args)
+        result = self.example_of(self._add(function, tuple(nodes)))
         if isinstance(result, tuple):
             parts = [self._add(_part, (self.node_of(result), number)) for number in range(len(result))]
             return tuple(self.example_of(part) for part in parts)

@@ -1,6 +1,7 @@
 """A value that was taken from the logits has the same bits when it meets them again, however each GEMM rounds."""
 
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -192,7 +193,9 @@ def test_compiled(use, dynamic):
 
     torch._dynamo.reset()
     tensors = head()
-    found = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=dynamic)(*tensors)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore" if use == "built mask" else "error", "grpo_ops")
+        found = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=dynamic)(*tensors)
     assert torch.equal(found, COMPILED[use](F.linear(*tensors)))
 
 
