@@ -25,7 +25,7 @@ from grpo_ops.ops.mapping.operands import Operands
 _CPU_CHUNK, _DEVICE_CHUNK = 256, 4096  # rows. Any more hardly speed a GEMM up.
 _CPU_BLOCK = 2**18 + 2**16  # elements, of which a few tensors fit the cache
 _FUSED_COPIES = 4
-_TRIAL_ROWS = 3
+_FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS = 3, 16
 
 
 @dataclass
@@ -57,7 +57,10 @@ class Engine:
         )
         self._body = fusion.body_for(self._map, self._user_function, self._device, width)
         copies = _FUSED_COPIES if isinstance(self._body, fusion.Fused) and self._body.is_trusted else self._map.copies
-        rows = self._budget // 4 // (4 * max(1, width) * copies)
+        fitting = self._budget // 4 // (4 * max(1, width))
+        rows = fitting // copies
+        # Without gradients, the function holds about half as much.
+        self._trial_rows = min(max(_FEWEST_TRIAL_ROWS, 2 * fitting // self._map.copies), _MOST_TRIAL_ROWS)
         self._block_rows = max(1, min(rows, _CPU_BLOCK // max(1, width)) if inputs[0].is_cpu else rows)
 
     def forward(self, strategy: Strategy) -> Mapped:
@@ -72,8 +75,10 @@ class Engine:
                 mapped.random_state = RandomState(self._device)
             buffers = [head.multiply(chunk, tracked=tracked, keeps=keeps and head.is_trained) for head in self._heads]
             with labelled(PHASE_PREFIX + "row_function"):
-                if self._user_function is not None and chunk.start == 0 and chunk.stop > 1:
+                if self._user_function is not None and chunk.start == 0:
                     self._refuse_mixed_rows(chunk, buffers)
+                    if tracked and not self._has_linear_backward(chunk, buffers):
+                        tracked, mapped.strategy = False, Strategy.RECOMPUTE
                 for block in self._blocks(chunk):
                     arguments = self._arguments(chunk, block, buffers, tracked)
                     with torch.set_grad_enabled(tracked or is_checked):
@@ -167,10 +172,16 @@ class Engine:
         return returned
 
     def _refuse_mixed_rows(self, chunk: slice, buffers: Any) -> None:
-        """On a few rows, since a block may hold only one."""
-        arguments = self._arguments(chunk, slice(0, min(chunk.stop, _TRIAL_ROWS)), buffers, False)
+        """A block may hold only one row, and neighbours may be equal, as padding is."""
+        if chunk.stop == 1:
+            return
+        step = -(-chunk.stop // self._trial_rows)
+        arguments = self._arguments(chunk, slice(0, chunk.stop, step), buffers, False)
         is_rows = [self._operands.is_rows(number) for number in range(len(self._operands.inputs))]
         user_code.refuse_mixed_rows(self._map.body, arguments, is_rows + [True] * len(self._heads))
+
+    def _has_linear_backward(self, chunk: slice, buffers: Any) -> bool:
+        return user_code.has_linear_backward(self._map.body, self._arguments(chunk, slice(0, 1), buffers, True))
 
     def _differentiate_block(
         self,
@@ -231,7 +242,7 @@ def describe_results(operands: Operands) -> Any:
 
 
 def _within(chunk: slice, block: slice) -> slice:
-    return slice(block.start - chunk.start, block.stop - chunk.start)
+    return slice(block.start - chunk.start, block.stop - chunk.start, block.step)
 
 
 def _overlaps(tensor: Tensor, others: list[Tensor]) -> bool:
