@@ -21,7 +21,7 @@ from grpo_ops.integrations import adapters
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.detours import undetoured
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
-from grpo_ops.model.sharing.attempt import Request
+from grpo_ops.model.sharing.attempt import SharingRequest
 from grpo_ops.model.sharing.call import by_name
 from grpo_ops.model.sharing.forms import Handler, is_handled, pass_on
 from grpo_ops.model.sharing.sharer import Sharer
@@ -83,8 +83,8 @@ def _enter_sharing(
     return functools.partial(sharer.run, model) if is_own_trunk else pass_on
 
 
-def request_for(model: nn.Module, state: State | None, inputs: dict[str, Any]) -> Request:
-    request = Request(model, has_labels=inputs.get("labels") is not None)
+def request_for(model: nn.Module, state: State | None, inputs: dict[str, Any]) -> SharingRequest:
+    request = SharingRequest(model, has_labels=inputs.get("labels") is not None)
     if state is not None:
         request.is_trusted, request.compiled_blocks = bool(state.share_prefixes), state.compiled_blocks
         request.is_strict = request.is_trusted and state.policy.strict

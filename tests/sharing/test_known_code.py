@@ -139,9 +139,9 @@ def test_threads_whose_first_calls_interleave(model_type):
     torch.testing.assert_close(results, [work(seed) for seed in range(3)], rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize(("prompt", "completions"), [(2200, [2000, 1500]), (170, [2000] * 8)])
-def test_without_gradients_long_rows_take_no_more_memory(prompt, completions):
-    model = build("llama", num_key_value_heads=2, max_position_embeddings=8192)[0]
+@pytest.mark.parametrize(("prompt", "completions", "size"), [(2200, [2000, 1500], 64), (170, [2000] * 8, 256)])
+def test_without_gradients_long_rows_take_no_more_memory(prompt, completions, size):
+    model = build("llama", hidden_size=size, intermediate_size=2 * size, max_position_embeddings=8192)[0]
     first = torch.randint(150, (prompt,))
     batch = Rows([first] * len(completions), [torch.randint(150, (each,)) for each in completions]).batch()
     peaks = []

@@ -69,10 +69,14 @@ def _calls(given: Attention) -> Iterator[_Call]:
     line[max(0, longest + 1 - (given.window or longest)) : longest + 1] = 0
     for depths, blocks in _batches(given):
         first, size, depth, path = torch.tensor(blocks, device="cpu").to(device, non_blocking=True).T[..., None]
-        rows = steps[: max(block.size for block in blocks)]
+        rows = steps[: max(block.size for block in blocks)].flip(0)  # so a lone block's mask is a view of the line
         within, is_padding = rows.minimum(size - 1), rows >= size
         queries, keys = first + within, paths[path + steps[depths.start : depths.stop].minimum(depth + size - 1)]
-        mask = _gathered(line.unfold(0, len(depths), 1), longest + depths.start - depth - within)[:, None]
+        stretches, own = line.unfold(0, len(depths), 1), longest + depths.start
+        if len(blocks) == 1:
+            mask = stretches.narrow(0, own - blocks[0].depth - len(rows) + 1, len(rows))[None, None]
+        else:
+            mask = _gathered(stretches, own - depth - within)[:, None]
         query, key, value = map(_heads_first, given[:3], (queries, keys, keys))
         places = queries.masked_fill(is_padding, len(given.query)).flatten()
         yield _Call(queries, is_padding, places, keys, _Operands(query, key, value, mask))
@@ -144,7 +148,7 @@ class SdpaBlocks(_Blockwise):
     name = "sdpa"
 
     def attend(self, operands: _Operands, scale: float) -> tuple[Tensor, Tensor]:
-        attended = tiled_sdpa(*operands, scale=scale, enable_gqa=True)
+        attended = tiled_sdpa(*operands[:3], operands.mask.contiguous(), scale=scale, enable_gqa=True)
         return attended, attended.new_zeros(attended.shape[:3])
 
     def differentiate(

@@ -39,7 +39,7 @@ class Planned:
 
 
 @dataclass
-class Request:
+class SharingRequest:
     """What is known of a call before the language model makes it."""
 
     model: nn.Module
@@ -53,7 +53,9 @@ class Request:
 class Attempt:
     """`choose_form`, the call, and `passes_audit`, until that is true. A sharded trunk's ranks go in step."""
 
-    def __init__(self, request: Request, forward: Callable[..., Any], call: ModelCall, is_compiling: bool) -> None:
+    def __init__(
+        self, request: SharingRequest, forward: Callable[..., Any], call: ModelCall, is_compiling: bool
+    ) -> None:
         self._request, self._forward, self._call, self._is_compiling = request, forward, call, is_compiling
         planned = request.planned
         self._planned = planned.tree if planned and not call.media and planned.holds_for(call) else None

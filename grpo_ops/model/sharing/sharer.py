@@ -11,7 +11,7 @@ from torch import nn
 
 from grpo_ops._torch_internals import dynamo_is_active, untraced, without_dynamo
 from grpo_ops.model.sharing import forms
-from grpo_ops.model.sharing.attempt import Attempt, Request
+from grpo_ops.model.sharing.attempt import Attempt, SharingRequest
 from grpo_ops.model.sharing.call import ModelCall, by_name
 from grpo_ops.model.sharing.outcome import PLAIN, Outcome, note
 from grpo_ops.model.sharing.running import CannotShare
@@ -23,7 +23,7 @@ _told: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionar
 class Sharer:
     """Serves one call of `request.model`. At its trunk, wrappers have gathered the weights and turned autocast on."""
 
-    def __init__(self, request: Request, *, warns: bool = True) -> None:
+    def __init__(self, request: SharingRequest, *, warns: bool = True) -> None:
         self.request, self.trunks, self._warns = request, trunks_of(request.model), warns
         self._is_running = self._has_run = False
 
@@ -75,6 +75,6 @@ class Sharer:
 
 @without_dynamo
 def _start(
-    request: Request, trunk: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, is_compiling: bool
+    request: SharingRequest, trunk: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, is_compiling: bool
 ) -> Attempt:
     return Attempt(request, forward, ModelCall(request.model, trunk, by_name(trunk, args, kwargs)), is_compiling)
