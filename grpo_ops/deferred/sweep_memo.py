@@ -13,11 +13,11 @@ from grpo_ops._modes import ordinary_tensors
 from grpo_ops._torch_internals import base_of, graph_is_kept, in_backward_pass, is_fake
 from grpo_ops.deferred.saving import current_region
 from grpo_ops.deferred.swept_rows import Lifetime, Request, SweepResults, SweptRows
-from grpo_ops.ops import pending
 from grpo_ops.ops.checks import check_mask
 from grpo_ops.ops.groups import HeadArgs
 from grpo_ops.ops.open_sweep import UNCLAIMED, logits_at, open_sweep
 from grpo_ops.ops.public import Statistics, linear_statistics
+from grpo_ops.ops.strategy import choose_strategy
 from grpo_ops.passes.consumers import LOGPROBS
 
 _THIN_ROWS = 16  # a sweep of fewer takes as long as reading the head does
@@ -89,7 +89,7 @@ class SweepMemo:
         if "selections" not in node.meta or current_region() != self._region:
             return run(*args)
         given = linear_statistics.signature.bind(linear_statistics.signature.name(args))
-        head, tokens, mask, row_scale = given["head"], given["tokens"], given["rows"].mask, given["row_scale"]
+        head, tokens, mask, row_scale = given["head"], given["tokens"], given["mask"], given["row_scale"]
         if head.hidden.shape[:-1].numel() == 0 or head.hidden.is_meta or is_fake(head.hidden):
             return run(*args)
         selections = [(step.function, resolve(step_args)) for step, step_args in node.meta["selections"]]
@@ -155,7 +155,7 @@ class SweepMemo:
             weight, bias, *_ = *self._parameters, None
             with torch.enable_grad():
                 trained = replace(head, hidden=self._hidden, weight=weight, bias=bias)
-                if is_early := pending.room_for_rows(trained) > 0:
+                if is_early := choose_strategy(trained, trains_logprobs_alone=False).kept_rows > 0:
                     head, self._has_early_sweep = trained, True
         with torch.set_grad_enabled(request.tracked or is_early):
             if request is call.request and not is_early:

@@ -16,6 +16,7 @@ from grpo_ops.kernels.workspace import Workspace, even_slices, prefer_huge_pages
 _CPU_WORKSPACE_BYTES = 320 * 2**20
 _DEVICE_WORKSPACE_BYTES = 2**30
 _WIDEST_GRADIENT_TILE = 16384
+KEPT_SHARE = 3 / 4  # of the workspace, for logits that wait for the backward pass. The rest is for tiles.
 _FEWEST_ROWS = 64  # a GEMM with fewer is slow, so a small workspace narrows the tiles before it goes below this
 _BLOCK = 128  # GPU GEMMs work in blocks of this many rows and columns
 
@@ -55,8 +56,8 @@ class Plan:
             self._narrow(self._cast_bytes_per_column * (1 if self._cast_narrows else 4))
 
     def reserve(self, kept: Tensor) -> None:
-        """Leaves the chunks what remains of the workspace beside `kept`."""
-        self._reserved = kept.nbytes
+        """Leaves the chunks the rest of the workspace. Logits that are kept in place of a gradient may exceed it."""
+        self._reserved = min(kept.nbytes, int(KEPT_SHARE * self._budget))
 
     def new_kept_rows(self, count: int) -> Tensor:
         kept = self.hidden.new_empty((count, self.workspace.padded(self.head.width)), dtype=self.head.accumulator)

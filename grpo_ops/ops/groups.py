@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops._modes import gemm_dtype
+from grpo_ops._torch_internals import graph_is_kept
 from grpo_ops._validation import require_storage
 from grpo_ops.distributed.shard import Shard
 from grpo_ops.kernels.choice import choose_route
@@ -16,7 +17,7 @@ from grpo_ops.kernels.head import Head, accumulator_dtype
 from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.kernels.plan import Plan
 from grpo_ops.kernels.route import Route
-from grpo_ops.ops.schema import Trained, Unnamed
+from grpo_ops.ops.schema import Trained
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,10 @@ class Targets:
 class HeadGradients(NamedTuple):
     """Empty where not wanted."""
 
-    hidden: Unnamed
-    weight: Unnamed
-    bias: Unnamed
-    adapter: Unnamed
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor
+    adapter: Tensor
 
 
 def wanted_of(trained: Trained) -> list[bool]:
@@ -139,3 +140,13 @@ def refuse_trained_row_scale(trained: Trained) -> None:
 
 def zero_where_masked(values: Tensor, mask: Tensor | None) -> Tensor:
     return values if mask is None else values.masked_fill(mask == 0, 0)
+
+
+def scale_gradient(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The multiplication comes before the cast, or a gradient scaler could not save small gradients."""
+    eager = type(gradient) is Tensor  # a tracer's tensors are subclasses
+    if eager and gradient.is_cuda and dtype.itemsize < gradient.dtype.itemsize:
+        # One pass over [V, H]. On a CPU this form makes an fp32 temporary.
+        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+    # A second [V, H] is avoided wherever nothing will read the first again.
+    return (gradient.mul_(factor) if eager and not graph_is_kept() else gradient * factor).to(dtype)

@@ -15,9 +15,8 @@ from grpo_ops.losses import metrics
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.config import needs_entropy
 from grpo_ops.losses.evaluation import Objective, evaluate, evaluate_part, is_row_local, may_have_gradient
-from grpo_ops.ops.groups import HeadArgs, HeadGradients, refuse_trained_row_scale, wanted_of
-from grpo_ops.ops.pending import scale_gradient
-from grpo_ops.ops.schema import Derivatives, Trained, Unnamed, opaque_op
+from grpo_ops.ops.groups import HeadArgs, HeadGradients, refuse_trained_row_scale, scale_gradient, wanted_of
+from grpo_ops.ops.schema import Derivatives, Trained, opaque_op
 
 _CHUNKS_EVALUATED_WHOLE = 8  # up to here, picking out a chunk's tokens costs more than evaluating the others too
 
@@ -27,10 +26,10 @@ class LossAndGradients(NamedTuple):
     metrics: Tensor
     logprobs: Tensor
     entropy: Tensor
-    d_hidden: Unnamed
-    d_weight: Unnamed
-    d_bias: Unnamed
-    d_adapter: Unnamed
+    d_hidden: Tensor
+    d_weight: Tensor
+    d_bias: Tensor
+    d_adapter: Tensor
 
 
 @opaque_op

@@ -9,13 +9,13 @@ from grpo_ops.losses import metrics
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.losses.evaluation import evaluate, may_have_gradient
-from grpo_ops.ops.schema import Derivatives, Unnamed, opaque_op
+from grpo_ops.ops.schema import Derivatives, opaque_op
 
 
 class Evaluated(NamedTuple):
-    loss: Unnamed
-    metrics: Unnamed  # [2, metrics]: values, then counts
-    slopes: Unnamed  # [2, B, T]: the loss's derivatives by log-probs, then by entropies
+    loss: Tensor
+    metrics: Tensor  # [2, metrics]: values, then counts
+    slopes: Tensor  # [2, B, T]: the loss's derivatives by log-probs, then by entropies
 
 
 @opaque_op

@@ -12,8 +12,8 @@ from grpo_ops.kernels.statistics import Scores, Upstream
 from grpo_ops.ops.groups import HeadArgs
 from grpo_ops.ops.public import Statistics
 from grpo_ops.ops.schema import teach_flop_counters
-from grpo_ops.ops.storing import Storing
-from grpo_ops.ops.sweep import derivatives, kept_rows_of
+from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
+from grpo_ops.ops.sweep import derivatives, kept_rows_of, sweep
 
 UNCLAIMED = -1
 _TENSORS = "hidden", "weight", "bias"
@@ -25,8 +25,8 @@ def open_sweep(head: HeadArgs, row_scale: Tensor | None, tokens: Tensor, with_ja
     The log-probs are zeros, which stand for those at whatever `tokens`, `[n]`, holds by the backward pass.
     """
     teach_flop_counters()
-    storing = Storing.best_for(head, with_jacobian=with_jacobian)
-    return Statistics(*_OpenSweep.apply(head.hidden, head.weight, head.bias, head, row_scale, tokens, storing))
+    strategy = choose_strategy(head, trains_logprobs_alone=with_jacobian)
+    return Statistics(*_OpenSweep.apply(head.hidden, head.weight, head.bias, head, row_scale, tokens, strategy))
 
 
 def logits_at(head: Head, hidden: Tensor, tokens: Tensor) -> Tensor:
@@ -43,11 +43,11 @@ class _OpenSweep(torch.autograd.Function):
         head: HeadArgs,
         row_scale: Tensor | None,
         tokens: Tensor,
-        storing: Storing,
+        strategy: SweepStrategy,
     ) -> tuple[Tensor, ...]:
-        swept = storing.sweep(head, None, None, row_scale, None, True)
+        swept = sweep(head, None, None, row_scale, None, True, strategy.with_jacobian, strategy.kept_rows)
         ctx.tokens, ctx.settings = tokens, {name: value for name, value in vars(head).items() if name not in _TENSORS}
-        save(ctx, [hidden, weight, bias, row_scale, swept.scores, swept.stored, storing.with_jacobian])
+        save(ctx, [hidden, weight, bias, row_scale, swept.scores, swept.stored, strategy.with_jacobian])
         return torch.zeros_like(swept.logprobs), swept.entropy, -swept.logprobs
 
     @staticmethod

@@ -1,7 +1,7 @@
 """The ops that the library's functions and the FX pass call. Each picks the opaque ops that do the least work."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,15 +17,10 @@ from grpo_ops.ops.gather_products import gather_products
 from grpo_ops.ops.groups import HeadArgs, Targets, wanted_of
 from grpo_ops.ops.loss_sweep import loss_sweep
 from grpo_ops.ops.objective import objective, rows_with_gradient
-from grpo_ops.ops.pending import may_hold_gradient, note_held_gradient
-from grpo_ops.ops.schema import Unnamed, composite_op
-from grpo_ops.ops.storing import Storing
+from grpo_ops.ops.schema import composite_op
+from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
 from grpo_ops.ops.support_ids import normalise_over, support_ids
-
-
-@dataclass(frozen=True, kw_only=True)
-class Masked:
-    mask: Tensor | None = None
+from grpo_ops.ops.sweep import sweep
 
 
 class Scored(NamedTuple):
@@ -34,9 +29,9 @@ class Scored(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    logprobs: Unnamed
-    entropy: Unnamed
-    logsumexp: Unnamed
+    logprobs: Tensor
+    entropy: Tensor
+    logsumexp: Tensor
 
 
 class Loss(NamedTuple):
@@ -53,7 +48,8 @@ def selective_log_softmax(logits: Tensor, targets: Targets) -> Scored:
 
 @composite_op
 def linear_selective_log_softmax(head: HeadArgs, targets: Targets) -> Scored:
-    return _score(_flatten(head), targets, needed=None, with_jacobian=True)
+    head = _flatten(head)
+    return _score(head, targets, choose_strategy(head, trains_logprobs_alone=True), needed=None)
 
 
 @composite_op
@@ -64,27 +60,24 @@ def grpo_loss(logits: Tensor, targets: Targets, batch: Batch) -> Loss:
 @composite_op
 def linear_grpo_loss(head: HeadArgs, targets: Targets, batch: Batch) -> Loss:
     head, tokens, mask, has_bonus = _flatten(head), targets.tokens, targets.mask, batch.config.entropy_coef != 0
-    # A frozen head needs no kept tiles, except that the entropy's gradient cannot be summed ahead of time.
-    wants_tiles = set(head.trained) - {"hidden"} or (head.trained and has_bonus)
-    is_one_pass = wants_tiles and targets.support is None and is_row_local(batch) and not head.options.recompute
-    if is_one_pass and may_hold_gradient(head):
-        out = loss_sweep(
-            head, tokens, mask, _flat(targets.row_scale), batch, targets.with_entropy, wanted_of(head.trained)
-        )
-        note_held_gradient(head, out.loss)
+    knows_loss = targets.support is None and is_row_local(batch)
+    strategy = choose_strategy(head, trains_logprobs_alone=not has_bonus, knows_loss=knows_loss)
+    if strategy.is_one_pass:
+        wanted = wanted_of(head.trained)
+        out = loss_sweep(head, tokens, mask, _flat(targets.row_scale), batch, targets.with_entropy, wanted)
         return Loss(out.loss, out.metrics, out.logprobs, out.entropy)
     needed = rows_with_gradient(tokens, mask, head.accumulator, batch) if targets.support is None else None
-    return loss_of_scores(_score(head, targets, needed=needed, with_jacobian=not has_bonus), targets, batch)
+    return loss_of_scores(_score(head, targets, strategy, needed=needed), targets, batch)
 
 
 @composite_op
 def linear_statistics(
-    head: HeadArgs, tokens: Tensor | None, row_scale: Tensor | None, with_jacobian: bool, rows: Masked
+    head: HeadArgs, tokens: Tensor | None, row_scale: Tensor | None, with_jacobian: bool, mask: Tensor | None = None
 ) -> Statistics:
     """`with_jacobian` expects a gradient for the log-probs, or without tokens for the logsumexp."""
     flat = _flatten(head)
-    storing = Storing.best_for(flat, with_jacobian=with_jacobian)
-    swept = storing.sweep(flat, _flat(tokens), _flat(rows.mask), _flat(row_scale), None, True)
+    how = choose_strategy(flat, trains_logprobs_alone=with_jacobian)
+    swept = sweep(flat, _flat(tokens), _flat(mask), _flat(row_scale), None, True, how.with_jacobian, how.kept_rows)
     results = swept.logprobs, swept.entropy, -swept.logprobs if tokens is None else swept.logsumexp
     return Statistics(*(result.view(head.hidden.shape[:-1]) for result in results))
 
@@ -116,12 +109,14 @@ def score_dense(logits: Tensor, targets: Targets, route: str) -> Scored:
     return _scored(targets, logprobs, entropy if targets.with_entropy else None)
 
 
-def _score(head: HeadArgs, targets: Targets, *, needed: Tensor | None, with_jacobian: bool) -> Scored:
+def _score(head: HeadArgs, targets: Targets, strategy: SweepStrategy, *, needed: Tensor | None) -> Scored:
     ids = _candidates(targets, head.vocabulary_size)
     if ids is None or targets.with_entropy:
-        storing = Storing.best_for(head, with_jacobian=with_jacobian) if ids is None else Storing()
+        how = strategy if ids is None else SweepStrategy()  # with a support, this sweep is for the entropy alone
         tokens, mask, row_scale = _flat(targets.tokens), _flat(targets.mask), _flat(targets.row_scale)
-        logprobs, entropy, *_ = storing.sweep(head, tokens, mask, row_scale, needed, targets.with_entropy)
+        logprobs, entropy, *_ = sweep(
+            head, tokens, mask, row_scale, needed, targets.with_entropy, how.with_jacobian, how.kept_rows
+        )
     if ids is not None:
         logprobs = normalise_over(ids, _logits_at(head, ids), targets.row_scale)
     return _scored(targets, logprobs, entropy if targets.with_entropy else None)

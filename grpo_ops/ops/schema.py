@@ -1,8 +1,8 @@
 """Makes a `torch.library` op of an annotated function. This is the one place where arguments travel by position.
 
 A parameter whose type is a dataclass is a group, and stands for its fields. If an earlier group has taken their names,
-they get the parameter's name as a prefix. Keyword-only fields go last, so that a group can grow without breaking
-a caller. `Settings` travel as text. Results are a tensor or a `NamedTuple`.
+they get the parameter's name as a prefix. Keyword-only fields, and parameters with defaults, go last, so that a group
+can grow without breaking a caller. `Settings` travel as text. Results are a tensor or a `NamedTuple`.
 """
 
 import dataclasses
@@ -23,7 +23,6 @@ from grpo_ops.kernels.phases import tally
 P = ParamSpec("P")
 R = TypeVar("R")
 SymInt = Annotated[int, "SymInt"]
-Unnamed = Annotated[Tensor, "Tensor"]  # a result that has no name in its released schema
 Trained = Mapping[str, torch.dtype]  # the arguments that need a gradient
 Derivatives = Mapping[str, Tensor | None]  # by argument
 
@@ -59,9 +58,7 @@ class Signature:
                 argument = _Argument(name, parameter, field, *_describe(annotation))
                 if field is not None and self.types[parameter].__dataclass_fields__[field].kw_only:
                     self.defaults[name] = getattr(self.types[parameter], field)
-                    last.append(argument)
-                else:
-                    self.arguments.append(argument)
+                (last if name in self.defaults else self.arguments).append(argument)
         self.arguments += last
         self.names = [argument.name for argument in self.arguments]
         self._groups = {argument.parameter for argument in self.arguments if argument.field is not None}
@@ -142,8 +139,7 @@ class Op(Generic[P, R]):
 
         returns = "Tensor"
         if self.result is not Tensor:
-            fields = typing.get_type_hints(self.result, include_extras=True).items()
-            returns = f"({', '.join('Tensor' if kind == Unnamed else f'Tensor {name}' for name, kind in fields)})"
+            returns = f"({', '.join(f'Tensor {name}' for name in self.result._fields)})"
         return f"({', '.join(map(declare, self.signature.arguments))}) -> {returns}"
 
     def fake(self, formula: Callable[..., R]) -> None:

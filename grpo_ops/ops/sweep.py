@@ -10,9 +10,8 @@ from torch import Tensor
 from grpo_ops.kernels import driver
 from grpo_ops.kernels.selection import order_rows, split_kept_rows
 from grpo_ops.kernels.statistics import SCORE_FIELDS, Scores, Upstream
-from grpo_ops.ops import pending
 from grpo_ops.ops.groups import HeadArgs, HeadGradients, refuse_trained_row_scale, wanted_of, zero_where_masked
-from grpo_ops.ops.schema import Derivatives, Trained, Unnamed, opaque_op
+from grpo_ops.ops.schema import Derivatives, Trained, opaque_op
 
 
 class Swept(NamedTuple):
@@ -21,12 +20,7 @@ class Swept(NamedTuple):
     logsumexp: Tensor
     scores: Tensor  # stacked `Scores`, for the backward pass
     # The Jacobian, [N, H]: d logprobs / d hidden, for the rows in `needed` if that is given. Or else the kept logits.
-    stored: Unnamed
-
-
-@dataclass(frozen=True, kw_only=True)
-class Keeping:
-    most_kept_rows: int = 0  # without a Jacobian: the first unmasked, needed rows, whose logits are stored
+    stored: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,27 +54,27 @@ def sweep(
     needed: Tensor | None,
     with_entropy: bool,
     with_jacobian: bool,
-    keeping: Keeping,
+    kept_rows: int,  # without a Jacobian: the logits of so many of the first unmasked, needed rows are stored
 ) -> Swept:
     head.require_same_rows(tokens=tokens, mask=mask, rows_with_a_gradient=needed)
     order = order_rows(len(head.hidden), head.hidden.device, head.vocabulary_size, tokens, mask, needed)
     plan = head.plan(tokens, row_scale)
-    if with_jacobian or keeping.most_kept_rows <= 0:
+    if with_jacobian or kept_rows <= 0:
         stored = head.hidden.new_empty(head.hidden.shape if with_jacobian else 0, dtype=head.accumulator)
         stacked = driver.score(plan, order, entropy=with_entropy, jacobian=stored if with_jacobian else None)
     else:
         # A device's tiles fill the workspace, and would shrink for the sake of a small share of the rows.
-        is_worthwhile = head.hidden.is_cpu or 2 * keeping.most_kept_rows >= order.needed
-        stored = plan.new_kept_rows(min(keeping.most_kept_rows, order.needed) if is_worthwhile else 0)
+        is_worthwhile = head.hidden.is_cpu or 2 * kept_rows >= order.needed
+        stored = plan.new_kept_rows(min(kept_rows, order.needed) if is_worthwhile else 0)
         stacked = driver.score(plan, order, entropy=with_entropy, kept=stored)
     return Swept(*unstack(stacked, with_entropy), stored)
 
 
 @sweep.fake
-def _sweep_shapes(head: HeadArgs, with_entropy: bool, with_jacobian: bool, keeping: Keeping) -> Swept:
+def _sweep_shapes(head: HeadArgs, with_entropy: bool, with_jacobian: bool, kept_rows: int) -> Swept:
     stacked = head.hidden.new_empty((SCORE_FIELDS, head.hidden.shape[0]), dtype=head.accumulator)
     shape: tuple[Any, ...] = head.hidden.shape if with_jacobian else (0,)
-    if keeping.most_kept_rows > 0 and not with_jacobian:
+    if kept_rows > 0 and not with_jacobian:
         shape = tuple(torch.library.get_ctx().new_dynamic_size() for _ in range(2))
     return Swept(*unstack(stacked, with_entropy), stacked.new_empty(shape))
 
@@ -160,9 +154,7 @@ def derivatives(
 ) -> dict[str, Tensor]:
     """That of `hidden` is not yet rounded."""
     wanted, kept = wanted_of(trained), saved if isinstance(saved, KeptRows) else KeptRows()
-    if is_frozen := set(trained) == {"hidden"}:
-        pending.note_entropy_gradient(head, upstream.by_entropy)
-    if not (isinstance(saved, Tensor) and is_frozen):
+    if not (isinstance(saved, Tensor) and set(trained) == {"hidden"}):
         return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept)._asdict()
     d_hidden = saved * upstream.by_logprobs[:, None]
     if has_unused_rows:  # which may hold NaN

@@ -82,7 +82,7 @@ def check_mistakes():
 
     @composite_op
     def linear_total(head: HeadArgs, factor: float = 2.0, mask: Tensor | None = None) -> Tensor:
-        return factor * public.linear_statistics(head, None, None, True, public.Masked()).logsumexp.sum()
+        return factor * public.linear_statistics(head, None, None, True).logsumexp.sum()
 
     with pytest.raises(ValueError, match=r"rows holds \['masks'\]"):
         declare(total, fused=linear_total, rows=["masks"])

@@ -11,6 +11,8 @@ import grpo_ops
 from grpo_ops.cli import build_parser
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+ON_LOGITS = ["selective_log_softmax", "grpo_loss", "divergence"]
+OPS = [*ON_LOGITS, *(f"linear_{name}" for name in (*ON_LOGITS, "statistics", "gather"))]
 
 
 def signature(value):
@@ -23,9 +25,8 @@ def surface():
         value = getattr(grpo_ops, name)
         is_opaque = isinstance(value, type) and not dataclasses.is_dataclass(value)
         yield f"grpo_ops.{name}{'' if is_opaque else signature(value)}"
-    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("grpo_ops::")}
-    for name in sorted(names):
-        yield str(getattr(torch.ops.grpo_ops, name.split("::")[1]).default._schema)
+    for name in sorted(OPS):
+        yield str(getattr(torch.ops.grpo_ops, name).default._schema)
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         for action in parser._actions[1:]:
             choices = f" {{{','.join(action.choices)}}}" if action.choices else ""

@@ -13,12 +13,11 @@ from grpo_ops._randomness import RandomState
 from grpo_ops._torch_internals import share_memory
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.phases import PHASE_PREFIX, labelled
-from grpo_ops.kernels.plan import workspace_bytes
+from grpo_ops.kernels.plan import KEPT_SHARE, workspace_bytes
 from grpo_ops.kernels.workspace import even_slices
-from grpo_ops.ops import pending
 from grpo_ops.ops.mapping import fusion, user_code
 from grpo_ops.ops.mapping.definition import LinearHead, Strategy, as_tuple, only_number
-from grpo_ops.ops.mapping.heads import LinearMultiplier, OwnMultiplier, head_args, shape_of_products
+from grpo_ops.ops.mapping.heads import LinearMultiplier, OwnMultiplier, shape_of_products
 from grpo_ops.ops.mapping.isolation import own_autograd
 from grpo_ops.ops.mapping.operands import Operands
 
@@ -63,13 +62,13 @@ class Engine:
         self._trial_rows = min(max(_FEWEST_TRIAL_ROWS, 2 * fitting // self._map.copies), _MOST_TRIAL_ROWS)
         self._block_rows = max(1, min(rows, _CPU_BLOCK // max(1, width)) if inputs[0].is_cpu else rows)
 
-    def forward(self, strategy: Strategy) -> Mapped:
+    def forward(self, strategy: Strategy, most_kept: int = 0) -> Mapped:
         if self._count == 0:
             results = describe_results(self._operands)
             return Mapped([each[:0] for each in as_tuple(results)], type(results), strategy)
         mapped = Mapped([], Tensor, strategy, block_rows=self._block_rows)
         is_checked = self._user_function is not None and self._user_function.is_tracked
-        for chunk, keeps in self._forward_chunks(strategy):
+        for chunk, keeps in self._forward_chunks(most_kept):
             tracked = mapped.strategy is Strategy.AHEAD or (mapped.strategy is Strategy.KEEP and keeps)
             if self._user_function is not None and mapped.done == chunk.start:
                 mapped.random_state = RandomState(self._device)
@@ -131,16 +130,13 @@ class Engine:
         if again is not None:
             user_code.require_same_results(again, mapped.results[0][chunk])
 
-    def _forward_chunks(self, strategy: Strategy) -> Iterator[tuple[slice, bool]]:
+    def _forward_chunks(self, most_kept: int) -> Iterator[tuple[slice, bool]]:
         """Each, and whether it is kept."""
         kept = held = 0
-        if strategy is Strategy.KEEP:
-            trained = [pair for pair in zip(self._map.heads, self._heads, strict=True) if pair[1].is_trained]
-            row_bytes = sum(head.row_bytes for _, head in trained)
-            first = next(head for head, _ in trained if isinstance(head, LinearHead))
-            room = pending.free_room(head_args(self._map, first, self._operands.inputs))
+        if most_kept:
+            row_bytes = sum(head.row_bytes for head in self._heads if head.is_trained)
             # Beside more than half of the workspace, the other rows' GEMMs would be too thin.
-            kept = self._count if self._count * row_bytes <= room else min(room, self._budget // 2) // row_bytes
+            kept = self._count if self._count <= most_kept else min(most_kept, self._budget // 2 // row_bytes)
             held = kept * row_bytes
             yield from ((chunk, True) for chunk in self._chunks(0, kept, held, own_buffers=True))
         yield from ((chunk, False) for chunk in self._chunks(kept, self._count, held))
@@ -148,7 +144,7 @@ class Engine:
     def _chunks(self, start: int, stop: int, held: int, *, own_buffers: bool = False) -> list[slice]:
         row_bytes = sum(head.row_bytes for head in self._heads if not (own_buffers and head.is_trained))
         most = self._map.settings.row_tile or (_CPU_CHUNK if self._device.type == "cpu" else _DEVICE_CHUNK)
-        most = max(1, min(most, (self._budget - held) // max(1, row_bytes)))
+        most = max(1, min(most, (self._budget - min(held, int(KEPT_SHARE * self._budget))) // max(1, row_bytes)))
         return [slice(start + part.start, start + part.stop) for part in even_slices(stop - start, most, multiple=16)]
 
     def _blocks(self, chunk: slice) -> list[slice]:
@@ -216,7 +212,6 @@ class Engine:
             if kept is None:
                 head.differentiate(chunk, gradient)
             else:
-                pending.note_kept_rows(gradient)
                 kept.append((chunk, number, gradient))
 
 

@@ -10,9 +10,8 @@ from torch import Tensor
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.workspace import prefer_huge_pages
 from grpo_ops.ops.checks import check_mask
-from grpo_ops.ops.groups import zero_where_masked
+from grpo_ops.ops.groups import scale_gradient, zero_where_masked
 from grpo_ops.ops.mapping.definition import RowMap
-from grpo_ops.ops.pending import scale_gradient
 
 
 class Operands:

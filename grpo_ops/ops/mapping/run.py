@@ -10,13 +10,13 @@ from torch import Tensor
 from grpo_ops._modes import refuse_forward_mode, restore, save
 from grpo_ops._torch_internals import is_traced
 from grpo_ops.kernels.head import accumulator_dtype
-from grpo_ops.ops import pending
 from grpo_ops.ops.groups import HeadArgs
 from grpo_ops.ops.mapping import opaque
 from grpo_ops.ops.mapping.definition import LinearHead, RowMap, Strategy
 from grpo_ops.ops.mapping.engine import Engine, running
 from grpo_ops.ops.mapping.heads import head_args
 from grpo_ops.ops.mapping.operands import Operands, live_rows, scale_ahead, spread, unmasked
+from grpo_ops.ops.strategy import choose_strategy
 
 
 def run_row_map(row_map: RowMap, mask: Tensor | None, reduction: str, *inputs: Any) -> Any:
@@ -30,14 +30,12 @@ def run_row_map(row_map: RowMap, mask: Tensor | None, reduction: str, *inputs: A
     wanted = [number for number, value in enumerate(inputs) if is_tracked and getattr(value, "requires_grad", False)]
     heads = [head_args(row_map, head, inputs) for head in row_map.heads if isinstance(head, LinearHead)]
     if is_traced(inputs[0]):
-        is_ahead = _strategy(row_map, inputs, wanted, is_summed, []) is Strategy.AHEAD
+        is_ahead = _strategy(row_map, inputs, wanted, is_summed, [])[0] is Strategy.AHEAD
         container, results = opaque.run_opaque(row_map, mask, is_summed, is_ahead, wanted, inputs)
     else:
         strategy, containers = _strategy(row_map, inputs, wanted, is_summed, heads), list[Any]()
         results = _RowMap.apply(row_map, mask, is_summed, strategy, wanted, containers, *inputs)
         container = containers[0]
-        for head in heads if strategy is Strategy.AHEAD else ():
-            pending.note_held_gradient(head, results[0])
     if reduction == "mean":
         count = max(1, inputs[0].shape[:-1].numel()) if mask is None else (mask != 0).sum().clamp(min=1)
         results = [results[0] / count]
@@ -52,18 +50,25 @@ def run_registered(key: str, mask: Tensor | None, reduction: str, *tensors: Tens
 
 def _strategy(
     row_map: RowMap, inputs: Sequence[Any], wanted: list[int], is_summed: bool, heads: Sequence[HeadArgs]
-) -> Strategy:
+) -> tuple[Strategy, int]:
+    """Also the most rows to keep."""
     shared = {number for number in wanted if number >= row_map.row_inputs}
     underflows = row_map.underflows or any(inputs[each].dtype == torch.float16 for each in row_map.reads & set(wanted))
     if not wanted or underflows or (shared and row_map.settings.recompute):
-        return Strategy.RECOMPUTE
-    if not shared or (is_summed and all(map(pending.may_hold_gradient, heads))):
-        return Strategy.AHEAD
+        return Strategy.RECOMPUTE, 0
+    each_head = [
+        choose_strategy(each, trains_logprobs_alone=False, knows_loss=is_summed) for each in heads if each.trained
+    ]
+    if not shared or (is_summed and all(each.is_one_pass for each in each_head)):
+        return Strategy.AHEAD, 0
     own = [head for head in row_map.heads if not isinstance(head, LinearHead)]
     is_in_gemms = shared.isdisjoint(row_map.reads) and not any(
         {head.hidden, *head.parameters} & set(wanted) for head in own
     )
-    return Strategy.KEEP if is_in_gemms and any(map(pending.room_for_rows, heads)) else Strategy.RECOMPUTE
+    most_rows = min((each.kept_rows for each in each_head if each.kept_rows), default=0)
+    if most_rows and is_in_gemms:
+        return Strategy.KEEP, most_rows
+    return Strategy.AHEAD if most_rows and is_summed else Strategy.RECOMPUTE, 0
 
 
 class _RowMap(torch.autograd.Function):
@@ -73,14 +78,14 @@ class _RowMap(torch.autograd.Function):
         row_map: RowMap,
         mask: Tensor | None,
         is_summed: bool,
-        strategy: Strategy,
+        strategy: tuple[Strategy, int],
         wanted: list[int],
         containers: list[type],  # learns the type of the result
         *inputs: Any,
     ) -> tuple[Tensor, ...]:
         with running(inputs[0].device):
             operands = Operands(row_map, inputs, live_rows(inputs[0], mask), wanted)
-            mapped = Engine(operands).forward(strategy)
+            mapped = Engine(operands).forward(*strategy)
             outputs = tuple(spread(each, operands, is_summed) for each in mapped.results)
             is_done = mapped.strategy is Strategy.AHEAD
             ahead = {number: operands.gradient(number) for number in (wanted if is_done else operands.gradients)}
