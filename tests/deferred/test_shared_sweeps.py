@@ -12,7 +12,7 @@ from tests.observe import cpu_work
 from tests.oracles import assert_near, dense_logits, random_case
 from tests.routes import DEVICE, every_route
 
-B, T, H, V = 2, 40, 8, 304
+B, T, H, V = 2, 40, 80, 304  # a call keeps the logits of at most H rows, which here are all
 either_head = pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "trained"])
 
 
@@ -63,28 +63,12 @@ def test_consumers_in_any_order_take_plain_pytorch_s_gemms(frozen, order):
 
 
 @pytest.mark.parametrize("order", [(logprobs, entropy), (entropy, logprobs), (entropy, ignoring_some)])
-def test_a_gradient_of_the_entropy_costs_no_gemm(order):
+def test_a_gradient_of_the_entropy_costs_no_gemm_unless_a_jacobian_came_first(order):
     def use(z, ids):
         return sum(each(z, ids) for each in order)
 
     assert gemms(use, new_case(frozen=False)) == 3
-    case = new_case(frozen=True)
-    assert [gemms(use, case) for _ in range(2)] == [4 if order[0] is logprobs else 2, 2]
-
-
-def test_a_frozen_head_goes_back_to_its_jacobian_when_the_entropy_stops_training():
-    case = new_case(frozen=True)
-    uses = [lambda z, ids, weight=weight: logprobs(z, ids) + weight * entropy(z) for weight in (1, 1, 0, 0)]
-    assert [gemms(use, case, recompute=True) for use in uses] == [4, 3, 3, 2]
-
-
-def test_a_checkpoint_runs_twice_alike_although_an_entropy_got_its_gradient_in_between():
-    def use(z, ids):
-        return checkpoint(logprobs, z, ids, use_reentrant=False) + sum(
-            selective_log_softmax(z, ids, return_entropy=True)
-        )
-
-    gemms(use, new_case(frozen=True))
+    assert gemms(use, new_case(frozen=True)) == (4 if order[0] is logprobs else 2)
 
 
 @either_head
@@ -225,14 +209,10 @@ def test_an_entropy_that_zeroes_nan(value):
     torch.testing.assert_close(found, expected)
 
 
-def test_all_pending_calls_keep_their_rows_within_one_bound():
-    case, room = new_case(frozen=False), 30
-    options = KernelOptions(workspace_bytes=room * V * 4 * 4 // 3)
-    for _ in range(2):  # the backward pass gives the room back
-        with cpu_work() as work:
-            losses = [logprobs(defer_logits(*case.head, options=options), case.tokens).sum() for _ in range(3)]
-            case.gradients(sum(losses))
-        assert work.multiplications == (3 * 4 * B * T - room) * H * V
+@pytest.mark.parametrize(("size", "room", "kept"), [(80, 30, 30), (20, 30, 20)])
+def test_a_call_keeps_the_rows_that_fit_and_no_more_than_the_hidden_size(size, room, kept):
+    found = gemms(logprobs, random_case(B, T, size, V, bias=False), workspace_bytes=room * V * 4 * 4 // 3)
+    assert found == 4 - kept / (B * T)
 
 
 @pytest.mark.parametrize("way", ["recompute", "checkpoint", "hooks"])

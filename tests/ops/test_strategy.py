@@ -19,6 +19,10 @@ def loss_with(**settings):
     return lambda z, case: grpo_ops.grpo_loss(z, case.tokens, case.advantages, config=LossConfig(**settings)).loss
 
 
+def teacher_for(case):
+    return defer_logits(case.hidden.detach().flip(0), case.weight.detach())
+
+
 USES = {
     "grpo_loss": loss_with(),
     "an entropy bonus": loss_with(entropy_coef=0.1),
@@ -29,7 +33,7 @@ USES = {
     "entropy, then log-probs": lambda z, case: (entropy(z) + logprobs(z, case.tokens)).sum(),
     "logged entropy first": lambda z, case: (logged_entropy(z, None) * logprobs(z, case.tokens)).sum(),
     "a loop": lambda z, case: sum(logprobs(*pair) for pair in zip(z[0], case.tokens[0], strict=True)),
-    "a divergence": lambda z, case: grpo_ops.divergence(z, z.detach().flip(0), reduction="sum"),
+    "a divergence": lambda z, case: grpo_ops.divergence(z, teacher_for(case), reduction="sum"),
     "rows' results": lambda z, case: grpo_ops.map_rows(lambda rows: rows.tanh().square().sum(-1), z).square().sum(),
 }
 
