@@ -19,6 +19,7 @@ COMPILED_MODULE = "_orig_mod"  # the child of what torch.compile returns
 WRAPPED_MODULES = "module", COMPILED_MODULE, "_fsdp_wrapped_module"  # also of DDP or DeepSpeed, and of FSDP1
 # What a tensor subclass is asked for under a private name.
 SIZE_METHODS, STORAGE_METHODS, GRADIENT_PROPERTIES = ["_is_view"], ["_typed_storage"], ["_grad"]
+CUSTOM_OP_FUNCTION = "_init_fn"  # of what `torch.library.custom_op` returns
 CALLER_KEYWORD = "_stacklevel"  # of softmax
 DDP_OUTPUT_NODE = "_DDPSinkBackward"
 _NO_SUBSTITUTE: Any = object()

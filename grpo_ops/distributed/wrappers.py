@@ -70,7 +70,9 @@ def sharding_groups(module: nn.Module) -> list["torch.distributed.ProcessGroup"]
         return []
     from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
-    parameters: list[Any] = list(module.parameters())
+    # FSDP2 prefetches in the order of earlier passes, so even weights that it now holds gathered count.
+    shards = {id(gathered): shard for gathered, shard, _ in internals.fsdp_gathered_parameters()}
+    parameters: list[Any] = [shards.get(id(each), each) for each in module.parameters()]
     layouts = dict.fromkeys((each.device_mesh, each.placements) for each in parameters if is_dtensor(each))
     groups = [mesh.get_group(at) for mesh, ways in layouts for at, way in enumerate(ways) if not way.is_replicate()]
     groups += [each.ds_process_group for each in parameters if deepspeed.is_partitioned(each)]

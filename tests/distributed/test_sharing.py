@@ -1,18 +1,20 @@
 """Ranks whose batches have different trees, or nothing to share."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import PrepareModuleInput, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import grpo_ops
+from grpo_ops.model.sharing import audit
 from grpo_ops.model.sharing.outcome import listening
 from tests import tiny_models
 from tests.distributed import training
@@ -167,3 +169,25 @@ def test_what_only_real_rows_show_under_fsdp(kind):
     ids, mask = inputs["input_ids"], inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
     found = grpo_ops.selective_log_softmax(logits[:, :-1] / 0.8, ids[:, 1:])[mask[:, 1:] * mask[:, :-1] != 0]
     torch.testing.assert_close(found.detach(), expected, rtol=0, atol=2e-5)
+
+
+@on_ranks(2)
+def test_ranks_audit_together_where_fsdp_keeps_the_weights_gathered():
+    """Each rank's rows grow at other steps. Extra passes on one alone would change what FSDP prefetches there."""
+    model, rank = build(checkpointing=False), dist.get_rank()
+    for layer in model.model.layers:
+        fully_shard(layer, reshard_after_forward=False)
+    fully_shard(model)
+    passes = []
+    with mock.patch.object(audit, "why_it_differs", wraps=audit.why_it_differs) as audited:
+        for step in range(3):
+            prompts = torch.randint(50, (1, 4 * (1 + step * rank)), device=device()).expand(4, -1)
+            tokens = torch.randint(50, (4, 3), device=device())
+            with torch.no_grad():
+                grpo_ops.completion_forward(model, prompts, tokens)
+            logits = grpo_ops.completion_forward(model, prompts.repeat(1, 2), tokens).logits
+            passes.append(audited.call_count)
+            dist.all_gather_object(everywhere := [None] * 2, passes)
+            assert everywhere[0] == everywhere[1]
+            grpo_ops.selective_log_softmax(logits, tokens).sum().backward()
+    assert passes[-1] > passes[0]

@@ -7,6 +7,7 @@ import importlib.util
 import random
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -155,7 +156,25 @@ def _as_an_activation(layer, custom):
     layer.mlp.act_fn = lambda x: torch.cat([custom(x[..., :64]), x[..., 64:]], -1)
 
 
-WAYS = [_as_a_wrapper, _as_a_hook, _as_a_forward, _under_accelerate_s_hook, _as_accelerate_s_hook, _as_an_activation]
+def _as_a_method_of_torch_s_module(layer, custom):
+    layer.mlp.forward = _after(layer.mlp.forward, custom).forward
+
+
+def _after(forward, custom):
+    first = nn.Identity()
+    first.forward = forward
+    return nn.Sequential(first, custom)
+
+
+WAYS = [
+    _as_a_method_of_torch_s_module,
+    _as_a_wrapper,
+    _as_a_hook,
+    _as_a_forward,
+    _under_accelerate_s_hook,
+    _as_accelerate_s_hook,
+    _as_an_activation,
+]
 
 
 def two_groups_of_three(seed):
@@ -247,7 +266,32 @@ def _patch(owner, name):
     return lambda _, monkeypatch: monkeypatch.setattr(owner, name, _wrapping(getattr(owner, name)))
 
 
+class OwnFunction(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, values: values.clone())
+
+
+@torch.library.custom_op("custom_code::activation", mutates_args=())
+def own_op(values: torch.Tensor) -> torch.Tensor:
+    return values.clone()
+
+
+own_op.register_autograd(lambda _, gradient: gradient)
+
+
+def _activation(function):
+    return lambda model, _: setattr(model.model.layers[0].mlp.act_fn, "forward", function)
+
+
 PATCHES = {
+    "an autograd function": _activation(OwnFunction.apply),
+    "a custom op": _activation(own_op),
+    "an op by its name": _activation(torch.ops.custom_code.activation),
+    "a module in a checkpoint": _activation(functools.partial(checkpoint, Custom("steers"), use_reentrant=False)),
+    "a module's call": _activation(Custom("steers").__call__),
+    "a mock": _activation(mock.MagicMock(side_effect=torch.tanh)),
+    "an observer": _activation(torch.ao.quantization.FakeQuantize()),
+    "a base class's call": _patch(transformers.modeling_layers.GradientCheckpointingLayer, "__call__"),
+    "torch's function": _patch(nn.functional, "silu"),
     "a class's forward": _patch(modeling_llama.LlamaMLP, "forward"),
     "the trunk's forward": _patch(modeling_llama.LlamaModel, "forward"),
     "torch's class": _patch(nn.Linear, "forward"),

@@ -62,6 +62,12 @@ def test_silence_where_nothing_is_lost(make):
     assert told_by(lambda: step(grpo_ops.compile(model), grouped_rows().batch()))
 
 
+def test_a_trainer_s_own_batch_with_nothing_to_share_is_silent():
+    model, ids = grpo_ops.compile(with_dropout(), share_prefixes=True), torch.randint(150, (4, 9))
+    assert not told_by(lambda: model(ids), lambda: model(ids[:1], labels=ids[:1]))
+    assert told_by(lambda: model(ids[:1].expand(4, -1)))
+
+
 def test_strict_alone_only_warns():
     model = grpo_ops.compile(with_a_hook(), strict=True)
     assert told_by(lambda: step(model, grouped_rows().batch()))

@@ -14,7 +14,7 @@ from grpo_ops._torch_internals import untraced, version, without_dynamo
 from grpo_ops.distributed.wrappers import is_distributed, on_any_rank
 from grpo_ops.model.sharing import audit, forms
 from grpo_ops.model.sharing.attention import Packing
-from grpo_ops.model.sharing.call import ModelCall, by_name
+from grpo_ops.model.sharing.call import ModelCall, by_name, name_of_ids
 from grpo_ops.model.sharing.outcome import PACKED, PLAIN, TOKEN_WISE, Outcome
 from grpo_ops.model.sharing.probe import DRAWS, Verdict
 from grpo_ops.model.sharing.tree import Tree
@@ -79,6 +79,16 @@ class Attempt:
     def why_gain_is_lost(self) -> str | None:
         return self._cause or self._why_ruled_out
 
+    def has_something_to_share(self) -> bool:
+        """By its ids alone. It may wait for the device."""
+        call, tree = self._call, self._planned
+        if tree is None and isinstance(call.ids, Tensor) and call.ids.ndim == 2 and call.ids.numel():
+            mask = call.per_token.get("attention_mask")
+            inputs = {"attention_mask": mask} if getattr(mask, "shape", None) == call.ids.shape else {}
+            bare = ModelCall(call.model, call.module, inputs | {name_of_ids(call.module): call.ids})
+            tree, _ = bare.tree(packs=True, packs_left_padding=True)
+        return tree is None or _why_too_little_is_saved(tree, PACKED) is None
+
     @without_dynamo
     def choose_form(self) -> forms.Handler:
         request, call = self._request, self._call
@@ -91,10 +101,10 @@ class Attempt:
         why_needless = None if self._planned is None else _why_too_little_is_saved(self._planned, PACKED)
         # Other ranks may wait for this one to probe, whatever its batch holds.
         if why_needless and not is_distributed() and not request.is_strict:
-            return self._plain(why_needless, is_a_loss=False)
+            return self._plain(why_needless)
         why = self._why_plain()
-        if why_needless or why:
-            return self._plain(why_needless or why or "", is_a_loss=not why_needless)
+        if why := why_needless or why:
+            return self._plain(why)
 
         verdict = self._verdict
         assert verdict is not None

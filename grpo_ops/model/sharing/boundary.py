@@ -11,17 +11,29 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
+
+from grpo_ops._torch_internals import CUSTOM_OP_FUNCTION
 
 _TESTED = "torch transformers peft accelerate trl verl bitsandbytes torchao deepspeed liger_kernel kernels grpo_ops"
 _CALLED_BY_TRANSFORMERS = "flash_attn flash_attn_interface fla mamba_ssm causal_conv1d einops timm numpy"
 _KNOWN_PACKAGES = f"{_TESTED} {_CALLED_BY_TRANSFORMERS} huggingface_hub typing_extensions".split()
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_MODEL_CODE = "transformers.models.", "transformers.integrations.", "transformers.masking_utils"
-_FUNCTIONS = FunctionType, MethodType, functools.partial
+# Models' files call their helpers and torch's functions by name, and people replace those: `rotate_half`, `F.silu`.
+_MODEL_CODE = (
+    "transformers.models.",
+    "transformers.integrations.",
+    "transformers.masking_utils",
+    "transformers.activations",
+    "torch.nn.modules.",
+)
+# These are torch's own or Python's, but hold anybody's code, or keep statistics behind a switch that is a tensor.
+_HOLDS_ANY_CODE = "ScriptModule", "ScriptFunction", "OpOverload", "OpOverloadPacket", "Mock", "MagicMock"
+_OBSERVERS = os.path.join("torch", "ao", "quantization", "")
 
 Code = CodeType | type
 
@@ -30,13 +42,14 @@ def code_behind(callables: Iterable[Any], seen: dict[int, Any]) -> Iterator[Code
     """The code of these functions, classes and objects, and of all that they wrap, unless it is `seen` already."""
     pending = list(callables)
     for each in pending:
-        if id(each) in seen:
+        if each is None or id(each) in seen:
             continue
         seen[id(each)] = each
         if isinstance(each, functools.partial):
-            pending += [each.func, *_functions_among([*each.args, *each.keywords.values()])]
-        elif isinstance(each, MethodType):
-            pending.append(each.__func__)
+            pending += [each.func, *filter(callable, [*each.args, *each.keywords.values()])]
+        elif isinstance(each, (MethodType, BuiltinMethodType)):  # such as a module's call, or a Function's `apply`
+            owner = each.__self__ if isinstance(each.__self__, (type, nn.Module)) else None
+            pending += [getattr(each, "__func__", None), owner]
         elif isinstance(each, FunctionType):
             yield each.__code__
             pending += _called_by(each) if is_known(each.__code__) else ()
@@ -48,33 +61,29 @@ def code_behind(callables: Iterable[Any], seen: dict[int, Any]) -> Iterator[Code
 
 
 def _called_by(function: FunctionType) -> list[Any]:
-    """What a decorator wraps; and in a model's file, the helpers that people replace, such as `rotate_half`."""
     found = _wrapped_by(function)
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # its variable is not set
-            found += _functions_among([cell.cell_contents])
+            found.append(cell.cell_contents)
     if function.__globals__.get("__name__", "").startswith(_MODEL_CODE):
-        found += filter(callable, map(function.__globals__.get, function.__code__.co_names))
-    return found
+        scopes = function.__globals__, vars(nn.functional), vars(torch)
+        found += [scope.get(name) for scope in scopes for name in function.__code__.co_names]
+    return list(filter(callable, found))
 
 
 def _wrapped_by(wrapper: Any) -> list[Any]:
     """`inner` is that of a compiled model's `forward`, and `hooks` are accelerate's."""
     if isinstance(wrapper, nn.Module):
-        return []
+        return [*wrapper.children(), vars(wrapper).get("forward")]
     hooks = getattr(wrapper, "hooks", ()) if hasattr(wrapper, "pre_forward") else ()
-    return [*hooks, *(getattr(wrapper, name) for name in ("__wrapped__", "inner") if hasattr(wrapper, name))]
+    return [*hooks, *(getattr(wrapper, name, None) for name in ("__wrapped__", "inner", CUSTOM_OP_FUNCTION))]
 
 
 def _methods_of(kind: type) -> list[Any]:
-    """Those of a class with a `forward`. Its bases, such as `PreTrainedModel`, have hundreds that never run in it."""
-    if kind is nn.Module or "forward" not in vars(kind):
-        return []
-    return _functions_among(each for name, each in vars(kind).items() if name != "__init__")
-
-
-def _functions_among(values: Iterable[Any]) -> list[Any]:
-    return [each for each in values if isinstance(each, _FUNCTIONS)]
+    """Of bases without a `forward`, such as `PreTrainedModel`, hundreds never run in one."""
+    has_forward = kind is not nn.Module and "forward" in vars(kind)
+    names = vars(kind).keys() - {"__init__"} if has_forward else ["__call__"]
+    return [each for name in sorted(names) if isinstance(each := vars(kind).get(name), FunctionType)]
 
 
 def file_of(code: Code) -> str:
@@ -91,8 +100,7 @@ def name_of(code: Code) -> str:
 
 
 def is_known(code: Code) -> bool:
-    # TorchScript's classes are torch's own, whatever code they hold.
-    return name_of(code) not in ("ScriptModule", "ScriptFunction") and _is_known_file(file_of(code))
+    return name_of(code) not in _HOLDS_ANY_CODE and _is_known_file(file_of(code))
 
 
 @functools.cache
@@ -101,11 +109,13 @@ def _is_known_file(file: str) -> bool:
     top = PurePath(file.removeprefix(_STANDARD_LIBRARY)).parts[0] if file.startswith(_STANDARD_LIBRARY) else ""
     if file.startswith("<frozen") or top.removesuffix(".py") in sys.stdlib_module_names:
         return True
+    if _OBSERVERS in file:
+        return False
     hub_kernels: list[Any] = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
-    return is_within(file, [*map(sys.modules.get, _KNOWN_PACKAGES), *(each.module for each in hub_kernels)])
+    return _is_within(file, [*map(sys.modules.get, _KNOWN_PACKAGES), *(each.module for each in hub_kernels)])
 
 
-def is_within(file: str, packages: Iterable[ModuleType | None]) -> bool:
+def _is_within(file: str, packages: Iterable[ModuleType | None]) -> bool:
     return any(
         file == getattr(each, "__file__", None)
         or any(file.startswith(folder + os.sep) for folder in getattr(each, "__path__", ()))

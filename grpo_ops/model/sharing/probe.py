@@ -60,7 +60,9 @@ class Verdict:
 
     @property
     def why_plain(self) -> str | None:
-        return self.why_not_packed and self.why_not_token_wise
+        if self.why_not_packed is None or self.why_not_token_wise is None:
+            return None
+        return ", and ".join(dict.fromkeys([self.why_not_packed, self.why_not_token_wise]))
 
 
 def probe(trunk: Trunk, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:

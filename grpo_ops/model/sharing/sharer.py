@@ -57,7 +57,9 @@ class Sharer:
 
     @without_dynamo
     def _finish(self, attempt: Attempt) -> None:
-        self._report(attempt.outcome, attempt.why_gain_is_lost)
+        why = attempt.why_gain_is_lost
+        is_news = why is not None and why not in _told.get(self.request.model, ())
+        self._report(attempt.outcome, why if is_news and attempt.has_something_to_share() else None)
 
     def _report(self, outcome: Outcome, why_gain_is_lost: str | None) -> None:
         note(outcome)

@@ -71,7 +71,7 @@ class Trunk:
         self._settings = [self._read(each) for each in every]
         self._hook_tables = internals.hook_tables(self.modules)
 
-        seen: dict[int, Any] = {}
+        seen: dict[int, Any] = {id(each): each for each in (model, *every)}  # judged by their kinds
         tensor_kinds, attention = internals.parameter_kinds(every), [(module, each) for each in self._attention()]
         self._class_code = _code_in([(owner, kind) for kind, owner in (self._kinds | tensor_kinds).items()], seen)
         self._hook_code = _code_in(self._hooks(), seen)
@@ -104,8 +104,7 @@ class Trunk:
     def _attention(self) -> list[Any]:
         """The functions that transformers looks up by name, for attention, masks and experts."""
         registries = [getattr(sys.modules.get(place), name, {}) for place, name in _REGISTRIES.items()]
-        found = [each[name] for each in registries for name in self.implementations if name in each]
-        return [*found, nn.functional.scaled_dot_product_attention]
+        return [each[name] for each in registries for name in self.implementations if name in each]
 
     @property
     def device(self) -> torch.device:
