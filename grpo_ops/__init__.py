@@ -1,12 +1,14 @@
 """The GRPO loss and selective log-softmax as PyTorch custom ops that never build the logits."""
 
-from grpo_ops.api.grpo import LossOutput, grpo_loss, loss_from_logprobs
+from grpo_ops._stored import register_old_paths as _register_old_paths
+from grpo_ops.api.grpo import grpo_loss, loss_from_logprobs
 from grpo_ops.api.logprobs import selective_log_softmax
 from grpo_ops.api.profiler import profile
 from grpo_ops.api.row_losses import divergence, map_rows
 from grpo_ops.deferred.defer import defer_logits
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.kernels.options import KernelOptions
+from grpo_ops.loss import LossOutput
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.model.compile import compile, uncompile
 from grpo_ops.model.explanation import explain
@@ -31,3 +33,5 @@ __all__ = [
     "selective_log_softmax",
     "uncompile",
 ]
+
+_register_old_paths()

@@ -1,6 +1,5 @@
 """`grpo_loss` and `loss_from_logprobs`."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,9 +7,9 @@ from torch import Tensor
 
 from grpo_ops import _validation as validation
 from grpo_ops._modes import refuse_forward_mode
-from grpo_ops._stored import stored_as
 from grpo_ops.api.logprobs import prepare_mask, prepare_targets
 from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.loss import LossOutput
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.config import LossConfig, corrects_sequences, needs_entropy
 from grpo_ops.losses.metrics import metric_names
@@ -24,27 +23,6 @@ if TYPE_CHECKING:
 _DEFAULT_CONFIG = LossConfig()
 
 
-@stored_as("grpo_ops.loss.LossOutput")
-@dataclass(frozen=True)
-class LossOutput:
-    """The result of `grpo_loss`. Only `loss` carries gradient.
-
-    Attributes:
-        loss: The scalar to call `backward` on, already divided for accumulation.
-        logprobs: Each token's log-prob, 0 where masked.
-        entropy: Each token's entropy, 0 where masked; None if it was not asked for.
-        metrics: Scalars under TRL's keys, for this call alone.
-        counts: For each metric, how many values it covers: weight means by it across ranks, and skip it where 0.
-    """
-
-    loss: Tensor
-    logprobs: Tensor
-    entropy: Tensor | None
-    metrics: dict[str, Tensor]
-    counts: dict[str, Tensor]
-
-
-@stored_as("grpo_ops.loss.grpo_loss")
 def grpo_loss(
     logits: Tensor,
     tokens: Tensor,
@@ -97,7 +75,6 @@ def grpo_loss(
     return _output(out.loss, _like(out.logprobs, tokens), entropy, metric_names(batch, with_entropy), out.metrics)
 
 
-@stored_as("grpo_ops.loss.loss_from_logprobs")
 def loss_from_logprobs(
     logprobs: Tensor,
     advantages: Tensor,

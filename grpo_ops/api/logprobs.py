@@ -7,7 +7,6 @@ from torch import Tensor
 
 from grpo_ops import _validation as validation
 from grpo_ops._modes import refuse_forward_mode
-from grpo_ops._stored import stored_as
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.ops import checks, public
 from grpo_ops.ops.groups import Targets
@@ -37,7 +36,6 @@ def selective_log_softmax(
 ) -> tuple[Tensor, Tensor]: ...
 
 
-@stored_as("grpo_ops.logprobs.selective_log_softmax")
 def selective_log_softmax(
     logits: Tensor,
     tokens: Tensor,

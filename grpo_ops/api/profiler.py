@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from grpo_ops._stored import stored_as
 from grpo_ops._torch_internals import profiler_is_running
 from grpo_ops.api.breakdown import costs_by_phase, format_costs
 from grpo_ops.kernels.phases import PHASE_PREFIX
@@ -21,7 +20,6 @@ from grpo_ops.kernels.phases import PHASE_PREFIX
 _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
 
 
-@stored_as("grpo_ops.tracing.profile")
 @contextlib.contextmanager
 def profile(directory: str | os.PathLike[str], *, table: bool = False) -> Iterator[Path]:
     """Traces the block, with shapes and memory, and writes one new file in `directory`, also after an exception.

@@ -9,12 +9,9 @@ from types import FrameType
 
 import torch
 
-from grpo_ops._stored import stored_as
-
 _LIBRARIES = tuple(f"{Path(file).parents[depth]}/" for file, depth in ((torch.__file__, 0), (__file__, 1)))
 
 
-@stored_as("grpo_ops.deferred.roots.Policy")
 @dataclass
 class Reporter:
     strict: bool = False

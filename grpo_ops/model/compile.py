@@ -8,7 +8,6 @@ from torch import nn
 
 from grpo_ops import _torch_internals as internals
 from grpo_ops._settings import encode
-from grpo_ops._stored import stored_as
 from grpo_ops.distributed.wrappers import unwrapped
 from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.model import overrides
@@ -21,7 +20,6 @@ from grpo_ops.model.tied import head_or_tied
 Model = TypeVar("Model", bound=nn.Module)
 
 
-@stored_as("grpo_ops.compilation.compile.compile")
 def compile(
     model: Model,
     *,
@@ -70,7 +68,6 @@ def compile(
     return model
 
 
-@stored_as("grpo_ops.compilation.compile.uncompile")
 def uncompile(model: Model) -> Model:
     """Undoes `compile`, on `model` and on any model inside it."""
     _require_module(model)

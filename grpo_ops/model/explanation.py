@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from grpo_ops._stored import stored_as
 from grpo_ops.deferred.reporting import Collecting
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.model.compile import language_model
@@ -81,7 +80,6 @@ class Explanation:
         )
 
 
-@stored_as("grpo_ops.compilation.explain.explain")
 def explain(model: nn.Module, step: Any = None, **inputs: Any) -> Explanation | StepExplanation:
     """Reports what becomes of a model's logits and of shared prefixes. The model need not be compiled.
 

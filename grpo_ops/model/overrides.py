@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo_ops._stored import stored_as
 from grpo_ops._torch_internals import CALL_METHOD, REPLICATE_METHOD, untraced, without_dynamo
 from grpo_ops.deferred.reporting import Reporter
 from grpo_ops.integrations import adapters
@@ -29,12 +28,10 @@ from grpo_ops.model.sharing.trunk import base_model_of
 from grpo_ops.model.tied import head_or_tied
 
 STATE = "_grpo_ops"
-_STORED = "grpo_ops.compilation.overrides"
 _compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _generating: ContextVar[tuple[nn.Module | None, ...]] = ContextVar("grpo_ops_generating", default=())  # their heads
 
 
-@stored_as(f"{_STORED}.State")
 @dataclass
 class State:
     """Lives on the model, so that a copy of the model has its own."""
@@ -96,7 +93,6 @@ def state_within(model: nn.Module) -> State | None:
     return next((state for state in states if state is not None and state.enabled), None)
 
 
-@stored_as(f"{_STORED}.forward")
 @untraced
 def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
@@ -131,7 +127,6 @@ def _is_loss_or_hidden(output: Any, forward_pass: ForwardPass) -> bool:
     )
 
 
-@stored_as(f"{_STORED}.generate")
 @untraced
 def generate(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Decoding needs the logits themselves, and runs exactly the code that it ran before."""
@@ -206,7 +201,6 @@ def _reduce(model: nn.Module, inner: Callable[..., Any], protocol: int) -> tuple
     return rebuild, (create, arguments, tuple(unbound.values())), attributes | unbound, *rest
 
 
-@stored_as(f"{_STORED}.rebuild")
 def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], unbound: tuple["Override", ...]) -> nn.Module:
     model = create(*arguments)
     for override in unbound:
@@ -237,7 +231,6 @@ _GUARDS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, REPLICATE_ME
 _UNSTORED = (*_GUARDS, CALL_METHOD)
 
 
-@stored_as(f"{_STORED}.Override")
 class Override:
     """Acts as a bound method, whose `__func__` accelerate wraps. Unlike a real one, it survives pickling."""
 
@@ -260,7 +253,7 @@ class Override:
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        if self.__self__ is not None:  # a pickle that does not go through `rebuild`
+        if self.__self__ is not None:  # the first release's pickles do not go through `rebuild`
             _guard(self.__self__)
 
     @untraced

@@ -16,7 +16,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     {"_torch_internals", "_settings", "_validation", "_measure", "_modes", "_nested", "_randomness", "_stored"},
     {"distributed"},
-    {"kernels", "losses"},
+    {"kernels", "loss", "losses"},
     {"ops"},
     {"passes"},
     {"deferred"},

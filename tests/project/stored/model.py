@@ -1,4 +1,4 @@
-"""format_1.pt names this module and class, so they stay where they are."""
+"""The stored models name this module and class, so they stay where they are."""
 
 import torch
 from torch import nn

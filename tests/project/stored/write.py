@@ -1,4 +1,7 @@
-"""Wrote format_1.pt and format_1_settings.pt, with release 82edf98 installed. Never run it with a later one."""
+"""Writes PREFIX.pt and PREFIX_settings.pt with the installed release: `python -m tests.project.stored.write PREFIX`.
+
+Release 82edf98 wrote format_1, and 6a72102 wrote format_2. Never write those again with a later one.
+"""
 
 import sys
 import warnings
@@ -18,5 +21,5 @@ if __name__ == "__main__":
     grpo_ops.compile(model, strict=True, options=options)
     with torch.no_grad():
         output = grpo_ops.grpo_loss(model(IDS), IDS, torch.tensor([1.0, -0.5]), config=config)
-    torch.save(model, f"{sys.argv[1]}/format_1.pt")
-    torch.save({"config": config, "options": options, "output": output}, f"{sys.argv[1]}/format_1_settings.pt")
+    torch.save(model, f"{sys.argv[1]}.pt")
+    torch.save({"config": config, "options": options, "output": output}, f"{sys.argv[1]}_settings.pt")
