@@ -206,11 +206,6 @@ def parameter_kinds(modules: Iterable[torch.nn.Module]) -> dict[type, torch.nn.M
     return {type(parameter): each for each in modules for parameter in each._parameters.values()}
 
 
-@_serves("quantised heads")
-def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
-
-
 @_serves(_SHARING, otherwise=None)
 def hook_tables(modules: Iterable[torch.nn.Module]) -> list[tuple[torch.nn.Module | None, dict[int, Any]]] | None:
     """Those that hold any hook, with their module, or with None if they are for all modules."""

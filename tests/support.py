@@ -49,6 +49,13 @@ class PackedHeadWithItsOwnProduct(PackedHead):
         return torch.einsum("...h,vh->...v", hidden, self.unpacked())
 
 
+def four_bit_head(hidden, vocabulary, **options):
+    import bitsandbytes
+
+    options = {"compute_dtype": torch.float32, "quant_type": "nf4", **options}
+    return bitsandbytes.nn.Linear4bit(hidden, vocabulary, **options).to("cpu")
+
+
 def logits_of(model, inputs):
     output = model(**inputs)
     return output if isinstance(output, torch.Tensor) else output.logits

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,6 @@ class Root:
         self.packed = PackedOnce([tensor for tensor in (hidden, *self.parameters) if is_plain(tensor)])
         self.stepped = self.muted = False
         self.single_row_sweeps = 0
-        self.is_same_head: Callable[[], bool] | None = None  # for one whose own code may read anything
         self._versions = [version(tensor) for tensor in (hidden, *self.parameters)]
         self._samples = [
             (number, grid, Sample(grid))
@@ -47,21 +46,19 @@ class Root:
         versions = [version(tensor) for tensor in (self.hidden, *self.parameters)]
         if self.stepped or versions != self._versions:
             changed = "hidden states" if versions[0] != self._versions[0] else "head's weights"
-            raise _stale("an optimizer step" if self.stepped else "an in-place write", changed)
+            raise stale_error("an optimizer step" if self.stepped else "an in-place write", changed)
         for tensor in self.parameters:
             if type(tensor) is Tensor:
                 require_storage("weight", tensor)
-        if self.is_same_head is not None and not self.is_same_head():
-            raise _stale("something that the head reads", "head's results")
         samples = [(number, earlier, Sample(grid)) for number, grid, earlier in self._samples]
         yield  # the op's own wait for the device brings them, and no other rank is left in its collectives
         for number, earlier, now in samples:
             if not earlier.equals(now):
                 self._versions[number] = -1  # for good: the memo now holds results of the new values
-                raise _stale("an in-place write", "head's weights" if number else "hidden states")
+                raise stale_error("an in-place write", "head's weights" if number else "hidden states")
 
 
-def _stale(cause: str, changed: str) -> RuntimeError:
+def stale_error(cause: str, changed: str) -> RuntimeError:
     return RuntimeError(
         f"These deferred logits are stale: {cause} changed the {changed} after they were made. "
         "Take the log-probs that you need from them first."

@@ -17,15 +17,7 @@ from grpo_ops.deferred.reporting import Reporter, Silent
 from grpo_ops.deferred.state import is_plainly_deferred, recorded
 from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.wrappers import as_dtensor, is_dtensor, is_gathered
-from grpo_ops.model.replay import (
-    Replay,
-    Snapshot,
-    UnderAutocast,
-    has_hidden_code,
-    treats_rows_alike,
-    trial_again,
-    two_rows,
-)
+from grpo_ops.model.replay import Replay, UnderAutocast, can_run_again, is_known_code
 from grpo_ops.passes.rules import writes_in_place
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -121,8 +113,9 @@ class HeadCapture(TorchFunctionMode):
         return defer_linear(hidden, weight, bias, self.options, self.reporter)
 
     def _defer_subclass(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """A tensor subclass, such as a quantised weight, defines its own GEMM."""
-        if (weight.requires_grad and torch.is_grad_enabled()) or is_gathered(weight):
+        """A tensor subclass, such as torchao's quantised weight, defines its own GEMM, which runs again if known."""
+        is_trained = weight.requires_grad and torch.is_grad_enabled()
+        if is_trained or is_gathered(weight) or not is_known_code([type(weight)]):
             return nn.functional.linear(hidden, weight, bias)
         head = UnderAutocast.of(lambda rows, *bias: nn.functional.linear(rows, weight, *bias), hidden)
         parameters = [] if bias is None else [bias]
@@ -130,38 +123,27 @@ class HeadCapture(TorchFunctionMode):
             sample = head(_first_row(hidden), *parameters)
         return defer_opaque(head, hidden, parameters, [weight], sample, self.options, self.reporter)
 
-    def call_packed(self, module: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+    def call_packed(self, layer: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         """Runs a layer with packed weights. If it unpacks them for a plain GEMM, that GEMM is deferred."""
-        if self.paused or hidden.shape[:-1] != self.leading_shape or hidden.shape[:-1].numel() < 2 or hidden.ndim < 2:
+        if self.paused or hidden.shape[:-1] != self.leading_shape or hidden.shape[:-1].numel() < 2:
             return forward(hidden)
-        if self.distributed or any(is_gathered(parameter) for parameter in module.parameters()):
+        if self.distributed or any(map(is_gathered, layer.parameters())) or not can_run_again(layer):
             return forward(hidden)
-        if has_hidden_code(module):
+        sample = self._run_one_row(forward, hidden)
+        if is_plainly_deferred(sample) or not isinstance(sample, Tensor) or not self._is_wide(sample.shape[-1]):
             return forward(hidden)
-        before, self.paused = Snapshot(module, hidden.device), True
+        replay = Replay(layer, hidden)
+        head, trainable = UnderAutocast.of(replay, hidden), list(replay.trainable.values())
+        return self._note(defer_opaque(head, hidden, trainable, replay.constants, sample, self.options, self.reporter))
+
+    def _run_one_row(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        """Shows the layer's width and dtype, and whether it ends in a plain GEMM. A first call also sets it up."""
+        row, self.paused = _first_row(hidden).detach().requires_grad_(hidden.requires_grad), True
         try:
-            sample = self._sample_if_replayable(module, forward, hidden)
+            with HeadCapture(row, self.widths, self.options, Silent()):
+                return forward(row)
         finally:
             self.paused = False
-        if sample is None:
-            before.restore()
-            return forward(hidden)
-        replay = Replay(module, hidden.ndim, before.scratch())
-        head, trainable = UnderAutocast.of(replay, hidden), list(replay.trainable.values())
-        logits = defer_opaque(head, hidden, trainable, replay.constants, sample, self.options, self.reporter)
-        recorded(logits)[1][0].is_same_head = trial_again(head, hidden, trainable, sample)
-        return self._note(logits)
-
-    def _sample_if_replayable(self, module: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor | None:
-        """A first call may set the layer up. If a second changes anything, every call does."""
-        rows = two_rows(hidden, swapped=False)
-        with HeadCapture(rows, self.widths, self.options, Silent()):
-            sample = forward(rows)
-        if is_plainly_deferred(sample) or not isinstance(sample, Tensor) or not self._is_wide(sample.shape[-1]):
-            return None
-        between = Snapshot(module, hidden.device)
-        again = forward(two_rows(hidden, swapped=True))
-        return sample if not between.restore() and treats_rows_alike(sample, again) else None
 
     def _is_wide(self, width: int) -> bool:
         return not self.widths or width in self.widths

@@ -9,7 +9,7 @@ import torch
 import grpo_ops
 from grpo_ops.model.explanation import describe_argument, describe_target
 from tests import tiny_models
-from tests.support import PackedHeadWithItsOwnProduct, PlainLM
+from tests.support import PlainLM, four_bit_head
 
 
 def _adapted(**settings):
@@ -37,7 +37,7 @@ HEADS = {
     "banned_columns": lambda: _plain(tail=_ban_columns),
     "lora": _adapted,
     "dora": lambda: _adapted(use_dora=True),
-    "packed": lambda: _plain(head=PackedHeadWithItsOwnProduct(32, 101)),
+    "packed": lambda: _plain(head=four_bit_head(32, 101)),
 }
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import grpo_ops
 from tests import tiny_models
-from tests.support import PackedHead, PackedHeadWithItsOwnProduct, PlainLM, assert_same_scores, logits_of, op_log, score
+from tests.support import PackedHead, PlainLM, assert_same_scores, four_bit_head, logits_of, op_log, score
 
 
 def check(model, inputs, tolerance=1e-5):
@@ -55,7 +55,7 @@ def test_head_of_several_layers(vocabulary, hidden):
 
 
 def test_packed_head_with_its_own_product_runs_in_chunks():
-    model, inputs = PlainLM(head=PackedHeadWithItsOwnProduct(32, 101)), plain_inputs()
+    model, inputs = PlainLM(hidden=64, head=four_bit_head(64, 101)), plain_inputs()
     expected = score(model, inputs, deferred=False)
     grpo_ops.compile(model, strict=True, options=grpo_ops.KernelOptions(row_tile=5))
     with op_log() as log:

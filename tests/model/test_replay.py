@@ -1,169 +1,178 @@
-"""A head gives the one result that its one call would have, whatever moves on before the logits are used."""
+"""A quantised head of a known package runs again, chunk by chunk. Any other runs once, as in the uncompiled model."""
 
-import copy
 import warnings
-from types import SimpleNamespace
+from types import MethodType
 
+import bitsandbytes
 import pytest
 import torch
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
 from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import grpo_ops
-from tests.support import PackedHead, PackedHeadWithItsOwnProduct, PlainLM, gradients_of
+from tests.support import PackedHead, PackedHeadWithItsOwnProduct, PlainLM, four_bit_head, gradients_of
 
 IDS = torch.arange(14).view(2, 7) * 7
+SIZES = 64, 128
+CHUNKS = grpo_ops.KernelOptions(row_tile=5)
 
 
-class BanningHead(nn.Linear):
-    """An integer buffer that is no weight, and a step that no rule covers."""
-
-    def __init__(self, *sizes):
-        super().__init__(*sizes)
-        self.register_buffer("banned", torch.tensor([3, 5]))
-
-    def forward(self, hidden):
-        return super().forward(hidden).index_fill(-1, self.banned, -9.0).roll(1, -1)
+def eight_bit_head():
+    return bitsandbytes.nn.Linear8bitLt(*SIZES, has_fp16_weights=False).to("cpu")
 
 
-def plain(self, forward, hidden):
-    return forward(hidden) * self.factor
+def torchao_head():
+    head = nn.Linear(*SIZES)
+    quantize_(head, Int8WeightOnlyConfig())
+    return head
 
 
-def dropping(self, forward, hidden):
-    return forward(nn.functional.dropout(hidden, 0.01)) * self.factor
+KNOWN = {
+    "4 bits": lambda: four_bit_head(*SIZES),
+    "4 bits, dispatched": lambda: add_hook_to_module(four_bit_head(*SIZES), AlignDevicesHook("cpu")),
+    "8 bits": eight_bit_head,
+    "torchao": torchao_head,
+}
 
 
-def counting(self, forward, hidden):
-    self.calls += 1
-    return forward(hidden) * self.factor * self.calls
+def build(make_head):
+    torch.manual_seed(0)
+    return PlainLM(SIZES[1], SIZES[0], head=make_head())
 
 
-def averaging(self, forward, hidden):
-    self.mean.lerp_(hidden.detach().mean(), 0.5)
-    return forward(hidden) * self.factor * (1 + self.mean.clone())
-
-
-def with_a_child(self, forward, hidden):
-    return forward(self.child(hidden)) * self.factor
-
-
-def mixing_rows(self, forward, hidden):
-    return forward(hidden.cumsum(-2)) * self.factor
-
-
-def mixing_a_little(self, forward, hidden):
-    return forward(hidden + 0.03 * hidden.roll(1, -2)) * self.factor
-
-
-def by_position(self, forward, hidden):
-    return forward(hidden * (1 + 0.02 * torch.arange(hidden.shape[-2]))[:, None]) * self.factor
-
-
-def with_its_own_generator(self, forward, hidden):
-    return forward(hidden * (1 + 0.02 * torch.randn(hidden.shape, generator=self.generator))) * self.factor
-
-
-def by_grad_mode(self, forward, hidden):
-    return forward(hidden) * (self.factor if torch.is_grad_enabled() else 1)
-
-
-def configured(self, forward, hidden):
-    return forward(hidden) / self.config.temperatures[0]
-
-
-BEHAVIOURS = [plain, dropping, counting, averaging, with_a_child, mixing_rows, mixing_a_little, by_position]
-BEHAVIOURS += [with_its_own_generator, by_grad_mode, configured]
-
-
-def build(base, behaviour):
-    class Head(base):
-        def forward(self, hidden):
-            return behaviour(self, super().forward, hidden)
-
-    head = Head(32, 101)
-    head.factor, head.calls, head.child = 2.0, 0, nn.Tanh()
-    head.config, head.generator = SimpleNamespace(temperatures=[0.7]), torch.Generator().manual_seed(0)
-    head.register_buffer("mean", torch.zeros(()))
-    return PlainLM(head=head)
-
-
-def run(model, behaviour):
-    calls, head = [], model.lm_head
-    for hooked in (head, head.child)[: 1 + (behaviour is with_a_child)]:
-        hooked.register_forward_hook(lambda _, args, output: calls.append(output.shape) or output * 0.5)
+def run(model):
+    """Log-probs, gradients, how often the head's hook and code ran, and the next random number."""
+    calls = []
+    model.lm_head.register_forward_hook(lambda _, args, output: calls.append(1) or output * 0.5)
     torch.manual_seed(1)
-    logits = model(IDS)
-    head.factor, head.config.temperatures[0], draw = 7.0, 3.0, torch.rand(())
-    logprobs = grpo_ops.selective_log_softmax(logits, IDS)
-    return logprobs, gradients_of(model, logprobs), [len(calls), head.calls], head.mean, draw
+    logits, draw = model(IDS), torch.rand(())
+    logprobs = logits.log_softmax(-1).gather(-1, IDS[..., None])
+    gradients = gradients_of(model, logprobs) if torch.is_grad_enabled() else {}
+    return logprobs, gradients, len(calls), getattr(model.lm_head, "calls", 0), draw
 
 
-@pytest.mark.filterwarnings("ignore:grpo_ops")
-@pytest.mark.parametrize("behaviour", BEHAVIOURS)
-@pytest.mark.parametrize("base", [BanningHead, PackedHead, PackedHeadWithItsOwnProduct])
-def test_hooks_random_numbers_and_attributes(base, behaviour):
-    model = build(base, behaviour)
-    expected = run(copy.deepcopy(model), behaviour)
-    torch.testing.assert_close(run(grpo_ops.compile(model), behaviour), expected, rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_known_head_stays_deferred(name, training, mode):
+    plain, model = (build(KNOWN[name]).train(training) for _ in range(2))
+    with mode():
+        torch.testing.assert_close(run(grpo_ops.compile(model, strict=True, options=CHUNKS)), run(plain))
 
 
-@pytest.mark.parametrize("dispatched", [False, True])
-def test_a_packed_head_with_a_hook_of_its_own_stays_deferred(dispatched):
-    model = build(PackedHeadWithItsOwnProduct, plain)
-    expected = run(copy.deepcopy(model), plain)
-    if dispatched:
-        add_hook_to_module(model.lm_head, AlignDevicesHook("cpu"))
-    torch.testing.assert_close(run(grpo_ops.compile(model, strict=True), plain), expected, rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize("name", ["4 bits", "8 bits"])
+def test_a_known_head_under_autocast(name):
+    plain, model = build(KNOWN[name]), grpo_ops.compile(build(KNOWN[name]), strict=True, options=CHUNKS)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected, logits = plain(IDS), model(IDS)
+    assert logits.dtype == expected.dtype
+    torch.testing.assert_close(logits.float().logsumexp(-1), expected.float().logsumexp(-1))
 
 
-def test_a_packed_head_s_handles_and_scratch_tensors_are_left_alone(tmp_path):
-    freed = []
-
-    class Handle:
-        def __del__(self):
-            freed.append(True)
-
-    def with_scratch(self, forward, hidden):
-        return forward(hidden) + self.workspace.zero_()
-
-    model = build(PackedHeadWithItsOwnProduct, with_scratch)
-    with (tmp_path / "log").open("w") as log:
-        vars(model.lm_head).update(handle=Handle(), log=log, workspace=torch.empty(101))
-        expected, first = model(IDS).logsumexp(-1), grpo_ops.compile(model, strict=True)(IDS)
-        torch.testing.assert_close([model(IDS).logsumexp(-1), first.logsumexp(-1)], [expected] * 2)
-    assert freed == []
+def counting(self, hidden):
+    self.calls = getattr(self, "calls", 0) + 1
+    return bitsandbytes.nn.Linear4bit.forward(self, hidden * self.calls)
 
 
-def test_a_packed_head_that_cannot_be_run_again_is_reported_and_left_as_it_was():
-    model = grpo_ops.compile(build(PackedHeadWithItsOwnProduct, counting))
+def subclassed(_):
+    head = four_bit_head(*SIZES)
+    head.__class__ = type("Counting", (type(head),), {"forward": counting})
+    return head
+
+
+def with_its_own_forward(_):
+    head = four_bit_head(*SIZES)
+    head.forward = MethodType(counting, head)
+    return head
+
+
+def with_a_patched_class(monkeypatch):
+    forward = bitsandbytes.nn.Linear4bit.forward
+    monkeypatch.setattr(bitsandbytes.nn.Linear4bit, "forward", lambda self, hidden: forward(self, hidden.cumsum(1)))
+    return four_bit_head(*SIZES)
+
+
+def with_a_custom_accelerate_hook(_):
+    class Dropping(ModelHook):
+        def pre_forward(self, module, hidden):
+            return (nn.functional.dropout(hidden, 0.1),), {}
+
+    return add_hook_to_module(four_bit_head(*SIZES), Dropping())
+
+
+def with_a_custom_weight(_):
+    class Mixing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is nn.functional.linear:
+                return torch.einsum("bth,vh->btv", args[0].cumsum(1), args[1].as_subclass(torch.Tensor))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    head = nn.Linear(*SIZES, bias=False)
+    head.weight = nn.Parameter(head.weight.detach().as_subclass(Mixing), requires_grad=False)
+    return head
+
+
+def with_its_own_product(_):
+    return PackedHeadWithItsOwnProduct(*SIZES)
+
+
+CUSTOM = [subclassed, with_its_own_forward, with_a_patched_class, with_a_custom_accelerate_hook]
+CUSTOM += [with_a_custom_weight, with_its_own_product]
+
+
+@pytest.mark.parametrize("make_head", CUSTOM)
+def test_a_custom_head_runs_once_and_warns(make_head, monkeypatch):
+    plain, model = (build(lambda: make_head(monkeypatch)) for _ in range(2))
+    expected = run(plain)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        model(IDS)
-    assert ["builds the logits in full" in str(warning.message) for warning in caught] == [True]
-    assert model.lm_head.calls == 1
+        actual = run(grpo_ops.compile(model, options=CHUNKS))
+    assert ["builds the logits in full" in str(each.message) for each in caught] == [True]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["weight", "factor"])
-def test_a_write_to_a_packed_head_s_tensors_makes_the_logits_stale(name):
-    model = grpo_ops.compile(build(PackedHeadWithItsOwnProduct, plain))
-    model.lm_head.factor = torch.tensor(2.0)
+def test_a_custom_head_that_unpacks_for_linear_runs_once_and_stays_deferred():
+    class Dropping(PackedHead):
+        calls = 0
+
+        def forward(self, hidden):
+            self.calls += 1
+            return super().forward(nn.functional.dropout(hidden, 0.1))
+
+    plain, model = (build(lambda: Dropping(*SIZES)) for _ in range(2))
+    torch.testing.assert_close(run(grpo_ops.compile(model, strict=True)), run(plain), rtol=1e-4, atol=1e-4)
+
+
+def assign_data(head):
+    head.weight.data = head.weight.data + 1
+
+
+CHANGES = [
+    ("4 bits", lambda head: head.weight.add_(1)),
+    ("4 bits", lambda head: head.weight.data.add_(1)),
+    ("4 bits", lambda head: head.weight.quant_state.absmax.mul_(2)),
+    ("4 bits", lambda head: head.bias.add_(1)),
+    ("4 bits", assign_data),
+    ("8 bits", lambda head: head.weight.add_(1)),
+    ("8 bits", lambda head: head.state.SCB.mul_(2)),
+    ("torchao", lambda head: head.weight.copy_(torchao_head().weight)),
+]
+
+
+@pytest.mark.parametrize(("name", "change"), CHANGES)
+def test_changed_weights_make_the_logits_stale(name, change):
+    model = grpo_ops.compile(build(KNOWN[name]), strict=True)
     logits = model(IDS)
-    getattr(model.lm_head, name).add_(1)
-    with pytest.raises(RuntimeError, match="stale"):
+    with torch.no_grad():
+        change(model.lm_head)
+    with pytest.raises(RuntimeError, match=r"stale: .* changed the head's weights"):
         logits.logsumexp(-1)
 
 
-@pytest.mark.parametrize("place", ["closure", "nested"])
-def test_a_change_that_no_copy_of_a_packed_head_holds_makes_the_logits_stale(place):
-    settings = {"factor": 2.0}
-
-    def scaled(self, forward, hidden):
-        return forward(hidden) * (settings if place == "closure" else self.nested[0][0][0][0])["factor"]
-
-    model = build(PackedHeadWithItsOwnProduct, scaled)
-    model.lm_head.nested = [[[[settings]]]]
+@pytest.mark.parametrize("name", KNOWN)
+def test_logits_keep_a_weight_that_the_head_has_replaced(name):
+    model = build(KNOWN[name])
     expected, logits = model(IDS).logsumexp(-1), grpo_ops.compile(model, strict=True)(IDS)
+    model.lm_head.weight = KNOWN[name]().weight
     torch.testing.assert_close(logits.logsumexp(-1), expected)
-    settings["factor"] = 2.01
-    with pytest.raises(RuntimeError, match="stale: something that the head reads"):
-        logits.amax(-1)
