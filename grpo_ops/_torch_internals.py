@@ -1,4 +1,7 @@
-"""Every private torch name that the library uses. None is read on import, so losing one costs only its feature."""
+"""Every private torch name that the library uses, except in `_patches.py`.
+
+None is read on import, so losing one costs only its feature.
+"""
 
 import contextlib
 import functools
@@ -25,7 +28,7 @@ _NO_SUBSTITUTE: Any = object()
 _DEFERRING, _SHARING = "deferred logits", "shared prefixes"
 
 
-def _serves(feature: str, otherwise: Any = _NO_SUBSTITUTE) -> Callable[[F], F]:
+def serves(feature: str, otherwise: Any = _NO_SUBSTITUTE) -> Callable[[F], F]:
     """Where torch has lost a name, the function raises, or warns and returns `otherwise`, which is always safe."""
 
     def guard(function: F) -> F:
@@ -63,30 +66,30 @@ def dynamo_is_active() -> bool:
     return callable(getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)())
 
 
-@_serves(_DEFERRING)
+@serves(_DEFERRING)
 def without_subclass_overrides() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-@_serves(_DEFERRING)
+@serves(_DEFERRING)
 def storageless_tensor(cls: type, like: Tensor, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(
         cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=device
     )
 
 
-@_serves(_DEFERRING)
+@serves(_DEFERRING)
 def version(tensor: Tensor) -> int:
     """Counts in-place writes. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-@_serves(_DEFERRING)
+@serves(_DEFERRING)
 def share_memory(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
-@_serves(_DEFERRING)
+@serves(_DEFERRING)
 def mutates_arguments(function: Any) -> bool:
     """Whether this is an operator whose schema says so."""
     if isinstance(function, torch._ops.OpOverloadPacket):  # only its `out` form may write, which `out=` shows
@@ -94,13 +97,13 @@ def mutates_arguments(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
 
 
-@_serves("`to` on deferred logits")
+@serves("`to` on deferred logits")
 def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     """The device, dtype, non_blocking flag and memory format that `Tensor.to` was given."""
     return torch._C._nn._parse_to(*args, **kwargs)
 
 
-@_serves("deferred logits under autocast")
+@serves("deferred logits under autocast")
 def without_data() -> contextlib.AbstractContextManager[Any]:
     """Tensors made here are fake: they follow autocast, reach no kernel, and no dispatch mode sees them."""
     modes = torch.utils._python_dispatch._disable_current_modes(), _fake_mode_class()()
@@ -113,18 +116,18 @@ def _fake_mode_class() -> type:
     return type("FakeTensorMode", (torch._subclasses.FakeTensorMode,), {"avoid_device_init": False})
 
 
-@_serves("fake tensors", otherwise=False)
+@serves("fake tensors", otherwise=False)
 def is_fake(tensor: Any) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
-@_serves("functions of whole rows under torch.compile", otherwise=False)
+@serves("functions of whole rows under torch.compile", otherwise=False)
 def is_traced(tensor: Tensor) -> bool:
     """Whether it has no data, even inside a tracer's wrappers."""
     return tensor.is_meta or (type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor))
 
 
-@_serves("functions of whole rows")
+@serves("functions of whole rows")
 def above_autograd() -> contextlib.AbstractContextManager[None]:
     """An op's kernel runs below it, where nothing is recorded."""
     if torch.is_inference_mode_enabled():
@@ -140,35 +143,35 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) or is_fake(tensor)
 
 
-@_serves("compile")
+@serves("compile")
 def native_linear() -> Any:
     """`torch.nn.functional.linear`, whatever has replaced it."""
     return torch._C._nn.linear
 
 
-@_serves("scaling a head's gradient in place", otherwise=True)
+@serves("scaling a head's gradient in place", otherwise=True)
 def graph_is_kept() -> bool:
     """Whether the running backward pass has `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-@_serves("deferred logits in checkpoints", otherwise=None)
+@serves("deferred logits in checkpoints", otherwise=None)
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
     """Those that pack and unpack, within activation checkpointing and offloading."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-@_serves("deferred logits in checkpoints", otherwise=False)
+@serves("deferred logits in checkpoints", otherwise=False)
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-@_serves("retain_grad on deferred logits")
+@serves("retain_grad on deferred logits")
 def keeping_version(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
     return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
-@_serves("FlopCounterMode", otherwise=())
+@serves("FlopCounterMode", otherwise=())
 def active_flop_registries() -> list[dict[Any, Any]]:
     """The formulas of each `FlopCounterMode` that is active on this thread."""
     counters = [
@@ -177,17 +180,17 @@ def active_flop_registries() -> list[dict[Any, Any]]:
     return [counter.flop_registry for counter in counters if counter is not None and hasattr(counter, "flop_registry")]
 
 
-@_serves("noticing a running profiler", otherwise=False)
+@serves("noticing a running profiler", otherwise=False)
 def profiler_is_running() -> bool:
     return torch.autograd._profiler_enabled()
 
 
-@_serves("trunk_backend")
+@serves("trunk_backend")
 def compiled_among(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     return [module for module in modules if module._compiled_call_impl is not None]
 
 
-@_serves("completion_forward")
+@serves("completion_forward")
 def module_parents(model: torch.nn.Module) -> dict[Any, Any]:
     """Each of `model.modules()`, with its parent. That makes a name for each, and takes several times as long."""
     parents: dict[Any, Any] = {model: None}
@@ -200,13 +203,13 @@ def module_parents(model: torch.nn.Module) -> dict[Any, Any]:
     return parents
 
 
-@_serves(_SHARING)
+@serves(_SHARING)
 def parameter_kinds(modules: Iterable[torch.nn.Module]) -> dict[type, torch.nn.Module]:
     """The classes of their parameters, each with a module that has one."""
     return {type(parameter): each for each in modules for parameter in each._parameters.values()}
 
 
-@_serves(_SHARING, otherwise=None)
+@serves(_SHARING, otherwise=None)
 def hook_tables(modules: Iterable[torch.nn.Module]) -> list[tuple[torch.nn.Module | None, dict[int, Any]]] | None:
     """Those that hold any hook, with their module, or with None if they are for all modules."""
     shared = torch.nn.modules.module
@@ -223,18 +226,18 @@ def hook_tables(modules: Iterable[torch.nn.Module]) -> list[tuple[torch.nn.Modul
     return [(module, table) for module, table in tables if table]
 
 
-@_serves(_SHARING, otherwise=contextlib.nullcontext())
+@serves(_SHARING, otherwise=contextlib.nullcontext())
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
-@_serves(_SHARING)
+@serves(_SHARING)
 def transform_depth() -> int:
     """How many of `torch.func`'s transforms are running."""
     return int(torch._C._functorch.get_dynamic_layer_stack_depth())
 
 
-@_serves("shared prefixes within checkpoints and offloading")
+@serves("shared prefixes within checkpoints and offloading")
 def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
     stack = contextlib.ExitStack()
     while (hooks := saved_tensor_hooks()) is not None:
@@ -243,7 +246,7 @@ def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
     return stack
 
 
-@_serves("keeping the probe out of traces", otherwise=contextlib.nullcontext())
+@serves("keeping the probe out of traces", otherwise=contextlib.nullcontext())
 def unprofiled() -> contextlib.AbstractContextManager[Any]:
     """A running profiler records none of this thread's operators."""
     stack = contextlib.ExitStack()
@@ -253,7 +256,7 @@ def unprofiled() -> contextlib.AbstractContextManager[Any]:
     return stack
 
 
-@_serves(_SHARING, otherwise=lambda: None)
+@serves(_SHARING, otherwise=lambda: None)
 def parametrization_forgetter() -> Callable[[], None]:
     """Gives a function that drops what `parametrize.cached` has kept since now."""
     cache = torch.nn.utils.parametrize._cache
@@ -266,29 +269,9 @@ def parametrization_forgetter() -> Callable[[], None]:
     return forget
 
 
-@_serves(_SHARING, otherwise={})
+@serves(_SHARING, otherwise={})
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
-
-
-@functools.cache
-@_serves(_SHARING, otherwise=False)
-def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> bool:
-    """From now on, both kinds of checkpoint call `wrap` in their first run, on the function that they run again."""
-    frame: Any = torch.utils.checkpoint._CheckpointFrame
-    reentrant: Any = torch.utils.checkpoint.CheckpointFunction
-    create, forward = frame.__init__, reentrant.forward
-
-    @functools.wraps(create)
-    def create_wrapped(self: Any, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
-        create(self, wrap(recompute_fn), *args, **kwargs)
-
-    @functools.wraps(forward)
-    def forward_wrapped(ctx: Any, run_function: Any, *args: Any) -> Any:
-        return forward(ctx, wrap(run_function), *args)
-
-    frame.__init__, reentrant.forward = create_wrapped, staticmethod(forward_wrapped)
-    return True
 
 
 # These four have no guard: a failed first-use check says what is missing, and another kernel runs.
@@ -329,7 +312,7 @@ def undo_module_compile(module: torch.nn.Module) -> None:
     module._compiled_call_impl = None
 
 
-@_serves("the torch.compile backend")
+@serves("the torch.compile backend")
 def inductor(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:
     """Inductor as `torch.compile` would call it."""
     from torch._inductor import list_mode_options
@@ -338,7 +321,7 @@ def inductor(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:
     return functools.partial(compile_fx, config_patches={**list_mode_options(mode or "default"), **options})
 
 
-@_serves("the torch.compile backend")
+@serves("the torch.compile backend")
 def grad_mode_function(function: Any) -> str | None:
     """Which of Dynamo's ways into and out of `no_grad` and `inference_mode` this is, if any."""
     modes = torch.autograd.grad_mode
@@ -347,13 +330,13 @@ def grad_mode_function(function: Any) -> str | None:
     return next((name for each, name in names if function is each), None)
 
 
-@_serves("the torch.compile backend")
+@serves("the torch.compile backend")
 def hides_code(function: Any) -> bool:
     """Whether a node of Dynamo's runs a subgraph or a user's kernel, either of which may write to its inputs."""
     return isinstance(function, torch._ops.HigherOrderOperator)
 
 
-@_serves("the torch.compile backend")
+@serves("the torch.compile backend")
 def noting_writes(written: list[Any]) -> contextlib.AbstractContextManager[Any]:
     """Adds each argument that an operator writes to, whether or not that counts a version."""
 
@@ -367,7 +350,7 @@ def noting_writes(written: list[Any]) -> contextlib.AbstractContextManager[Any]:
     return Noting()
 
 
-@_serves("functions that have no rule")
+@serves("functions that have no rule")
 def noting_operators(calls: list[Any], is_known: Callable[[Any], bool]) -> contextlib.AbstractContextManager[Any]:
     """Adds each operator that gives tensors, with its arguments and results. Decomposes those that are not known."""
     decompositions = _core_decompositions()
@@ -393,17 +376,17 @@ def _core_decompositions() -> dict[Any, Any]:
     return dict(torch._decomp._core_aten_decompositions_post_autograd())
 
 
-@_serves("deferred logits in checkpoints", otherwise=False)
+@serves("deferred logits in checkpoints", otherwise=False)
 def is_checkpoint_hook(pack: Any) -> bool:
     return getattr(pack, "__qualname__", "").startswith(torch.utils.checkpoint._checkpoint_hook.__name__)
 
 
-@_serves("the torch.compile backend")
+@serves("the torch.compile backend")
 def is_checkpoint(function: Any) -> bool:
     return function is torch.ops.higher_order.tag_activation_checkpoint
 
 
-@_serves("the torch.compile backend")
+@serves("the torch.compile backend")
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments] if isinstance(op, torch._ops.OpOverload) else []
 
@@ -414,42 +397,13 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
-@_serves("keeping defer_logits deferred inside torch.compile", otherwise=None)
-def wrap_current_backend(wrap: Callable[[Any, bool], Any], *, unless: type) -> None:
-    """For the one graph that Dynamo is building. `wrap` takes its backend, and whether it is being exported."""
-    graph = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-    if not isinstance(graph.compiler_fn, unless):
-        graph.compiler_fn = wrap(graph.compiler_fn, graph.export)
-
-
-@functools.cache
-@_serves("deferred logits as arguments of a function with fullgraph=True", otherwise=None)
-def leave_uncompiled(is_untraceable: Callable[[list[Any], bool], bool]) -> None:
-    """A call then runs eagerly if that says so of its arguments and `fullgraph`. Others are compiled as before."""
-    from torch._dynamo import convert_frame, eval_frame
-    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-
-    convert: Any = convert_frame.ConvertFrameAssert.__call__
-    count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", lambda _: -1)
-
-    @functools.wraps(convert)
-    def unless_untraceable(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._export or not is_untraceable(list(frame.f_locals.values()), self._one_graph):
-            return convert(self, frame, *args, **kwargs)
-        if count(-1) >= 0:  # torch raises if it counts no frame
-            count(1)
-        return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
-
-    convert_frame.ConvertFrameAssert.__call__ = unless_untraceable  # type: ignore[method-assign]
-
-
-@_serves("deferred logits in nested tensors", otherwise=False)
+@serves("deferred logits in nested tensors", otherwise=False)
 def makes_jagged_view(function: Any) -> bool:
     """It takes values, offsets, a dummy, lengths and the ragged dimension, and `torch.nested.narrow` ends in it."""
     return function is torch._nested_view_from_jagged
 
 
-@_serves("deferred logits in nested tensors")
+@serves("deferred logits in nested tensors")
 def jagged_tensor(mixin: type, values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Any:
     """Does not ask `values` for its memory."""
     hollow = torch.empty((), dtype=values.dtype, device=values.device).expand(values.shape)
@@ -465,7 +419,7 @@ def _jagged_class(mixin: type) -> type:
     return type(NestedTensor.__name__, (mixin, NestedTensor), {})
 
 
-@_serves("the torch.compile backend")
+@serves("the torch.compile backend")
 def dynamo_s_fake_mode(examples: list[Any]) -> contextlib.AbstractContextManager[Any]:
     """Lets a backend compute with Dynamo's fake tensors without adding to the data-dependent sizes of its graph."""
     from torch._dispatch.python import enable_python_dispatcher
@@ -476,23 +430,23 @@ def dynamo_s_fake_mode(examples: list[Any]) -> contextlib.AbstractContextManager
     return _entering(mode, enable_python_dispatcher(), mode.shape_env.ignore_fresh_unbacked_symbols())
 
 
-@_serves("collectives")
+@serves("collectives")
 def process_group(name: str) -> "torch.distributed.ProcessGroup":
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
-@_serves("distributed training")
+@serves("distributed training")
 def run_when_ready(node: Any) -> None:
     """Puts an autograd node ahead of all others that are ready, except those that accumulate a leaf's gradient."""
     node._set_sequence_nr(2**62 + node._sequence_nr())
 
 
-@_serves("distributed training")
+@serves("distributed training")
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-@_serves("DTensor weights")
+@serves("DTensor weights")
 def local_tensor(distributed: Any) -> Tensor:
     """A DTensor's own memory, outside autograd."""
     return distributed._local_tensor
@@ -503,7 +457,7 @@ def is_flat_parameter(tensor: Tensor) -> bool:
     return getattr(tensor, "_is_flat_param", False)
 
 
-@_serves("FSDP2, under which logits now raise that their head was freed", otherwise=())
+@serves("FSDP2, under which logits now raise that their head was freed", otherwise=())
 def fsdp_gathered_parameters() -> list[tuple[Tensor, Tensor, bool]]:
     """Each parameter that FSDP2 now holds gathered, its sharded original, and whether it reshards after forward."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:

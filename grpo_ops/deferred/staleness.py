@@ -1,16 +1,14 @@
 """A head's GEMM as it was captured: the root of all logits made from it, which knows when they go stale."""
 
 import contextlib
-import functools
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from grpo_ops._patches import watch_optimizer_steps
 from grpo_ops._torch_internals import is_plain, version
 from grpo_ops._validation import require_storage
 from grpo_ops.deferred.reporting import Reporter
@@ -36,7 +34,7 @@ class Root:
             for number, tensor in enumerate((hidden, *self.parameters))
             for grid in grids_of(tensor, width if number else hidden.numel())
         ]
-        _install_step_hooks()
+        watch_optimizer_steps(_note_gradients, _mark_stepped)
         with _lock:
             _live_roots.add(self)
 
@@ -70,14 +68,6 @@ _live_roots: weakref.WeakSet[Root] = weakref.WeakSet()
 _had_gradients: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def _install_step_hooks() -> None:
-    # Fused optimizers write to their parameters without counting a new version. A closure makes the gradients after
-    # the first hook, and the optimizer's own hooks may clear them before the second.
-    register_optimizer_step_pre_hook(_note_gradients)
-    register_optimizer_step_post_hook(_mark_stepped)
-
-
 def _fresh_roots() -> list[Root]:
     with _lock:
         return [root for root in _live_roots if not root.stepped]
@@ -88,12 +78,13 @@ def _with_gradients(optimizer: torch.optim.Optimizer) -> set[int]:
     return {_address(tensor) for group in groups for tensor in group["params"] if tensor.grad is not None} - {0}
 
 
-def _note_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _note_gradients(optimizer: torch.optim.Optimizer) -> None:
+    # A closure makes the gradients after this, and the optimizer's own hooks may clear them before `_mark_stepped`.
     if _fresh_roots():
         _had_gradients[optimizer] = _with_gradients(optimizer)
 
 
-def _mark_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     earlier, roots = _had_gradients.pop(optimizer, set()), _fresh_roots()
     updated = earlier | _with_gradients(optimizer) if roots else set()
     for root in roots:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import map_nested, nested_leaves
+from grpo_ops._patches import leave_uncompiled
 from grpo_ops.deferred import calls, jagged, state
 from grpo_ops.deferred.autocast import autocast_widens
 from grpo_ops.deferred.eager import EagerRecorder
@@ -102,7 +103,7 @@ class DeferredLogits(DeferredBase):
 def from_root(
     root: Root, function: Callable[..., Any], roles: Sequence[Role], args: Sequence[Any], like: Tensor
 ) -> Any:
-    internals.leave_uncompiled(_is_untraceable)
+    leave_uncompiled(_is_untraceable)
     logits = EagerRecorder((root,), [], root.hidden.device).root(function, roles, args, like)
     logits.storage.state = state.ViewGroup((root,))
     with packing_once([root.packed]):

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from grpo_ops import _torch_internals as internals
 from grpo_ops._modes import without_autocast
 from grpo_ops._nested import map_nested
+from grpo_ops._patches import wrap_current_backend
 from grpo_ops.passes import steps
 from grpo_ops.passes.graph import Expression, substitute
 from grpo_ops.passes.recorder import Logits
@@ -26,8 +27,7 @@ Defer = Callable[..., Tensor]  # takes the arguments of `steps.linear`
 @internals.run_while_tracing
 def rewrite_this_graph(defer: Defer) -> None:
     """After this, a call of `steps.linear` is one node of the graph that Dynamo is building, and marks a head."""
-    torch.compiler.allow_in_graph(steps.linear)
-    internals.wrap_current_backend(functools.partial(_Rewriting, defer=defer), unless=_Rewriting)
+    wrap_current_backend(steps.linear, functools.partial(_Rewriting, defer=defer), unless=_Rewriting)
 
 
 @dataclass

@@ -1,19 +1,16 @@
 """DeepSpeed's habits, and its private names."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grpo_ops._torch_internals import native_linear
+from grpo_ops._patches import native_linear_instead
 
 # The autograd functions that ZeRO stage 3 puts on each module's outputs and inputs.
 HOOK_NODES = "PreBackwardFunctionForModuleBackward", "PostBackwardFunctionModuleBackward"
-_lock = threading.Lock()
-_replaced_linears: list[Any] = []  # one entry for each thread that is in `without_zero_linear`
 
 
 def is_partitioned(parameter: Tensor) -> bool:
@@ -38,20 +35,9 @@ def _is_deepspeed_s(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("deepspeed.")
 
 
-@contextlib.contextmanager
-def without_zero_linear() -> Iterator[None]:
-    """ZeRO stage 3 replaces `linear` with an autograd function, whose backward formula needs the logits' gradient."""
-    with _lock:
-        linear = _replaced_linears[0] if _replaced_linears else torch.nn.functional.linear
-        if swaps := _is_deepspeed_s(linear):
-            _replaced_linears.append(linear)
-            torch.nn.functional.linear = native_linear()
-    try:
-        yield
-    finally:
-        with _lock:
-            if swaps and _replaced_linears.pop() and not _replaced_linears:
-                torch.nn.functional.linear = linear
+def without_zero_linear() -> contextlib.AbstractContextManager[None]:
+    """For a head's forward: ZeRO stage 3's own `linear` would build the logits."""
+    return native_linear_instead(_is_deepspeed_s)
 
 
 def guard_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from grpo_ops._modes import restore, save, without_autocast
+from grpo_ops._patches import add_flop_formulas
 from grpo_ops._settings import Settings, decode, encode
-from grpo_ops._torch_internals import active_flop_registries, is_fake
+from grpo_ops._torch_internals import is_fake
 from grpo_ops.kernels.phases import tally
 
 P = ParamSpec("P")
@@ -238,6 +239,4 @@ def _plain(results: Any) -> Any:
 
 
 def teach_flop_counters() -> None:
-    # `register_flop_formula` cannot serve: its module imports Triton, and a counter copies the registry when made.
-    for registry in active_flop_registries():
-        registry.update(_flop_formulas | registry)
+    add_flop_formulas(_flop_formulas)

@@ -15,6 +15,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own part, and from the parts on earlier lines.
 LAYERS = [
     {"_torch_internals", "_settings", "_validation", "_measure", "_modes", "_nested", "_randomness", "_stored"},
+    {"_patches"},
     {"distributed"},
     {"kernels", "loss", "losses"},
     {"ops"},
@@ -82,6 +83,7 @@ def test_private_names_of_other_libraries_are_in_known_places():
         file: {name for name in names - ours if re.fullmatch(r"_[a-zA-Z]\w*", name)} for file, names in used.items()
     }
     assert {"_schema", "_orig_mod"} <= foreign.pop("_torch_internals.py")
+    assert "_CheckpointFrame" in foreign.pop("_patches.py")
     assert foreign.pop("distributed/deepspeed.py") == {"_hp_mapping"}
     assert foreign.pop("model/sharing/stock.py") == {"_flash_attention_forward"}
     del foreign["integrations/trl.py"], foreign["integrations/adapters/__init__.py"]

@@ -24,7 +24,8 @@ class View:
 
 def importing(name, scope=None, *rest, original=builtins.__import__, **keywords):
     module = original(name, scope, *rest, **keywords)
-    return View(module) if name == "torch" and (scope or {}).get("__name__") == "grpo_ops._torch_internals" else module
+    is_ours = (scope or {}).get("__name__") in ("grpo_ops._torch_internals", "grpo_ops._patches")
+    return View(module) if name == "torch" and is_ours else module
 
 builtins.__import__ = importing
 import grpo_ops

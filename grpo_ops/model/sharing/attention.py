@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops._modes import gemm_dtype, refuse_forward_mode
+from grpo_ops._patches import wrap_attention_lookups
 from grpo_ops._torch_internals import transform_depth, without_dispatch_modes, without_dynamo
 from grpo_ops.kernels.attention.sdpa import with_tiled_sdpa
 from grpo_ops.model.sharing.boxes import Box, Boxes
@@ -30,7 +31,7 @@ class Packing(SharedPass):
     """`exact` is that of `Boxes`. Code that `is_compiled` cannot record here that it has attended."""
 
     def __init__(self, tree: Tree, *, exact: bool = False, is_compiled: bool = False) -> None:
-        _install()
+        wrap_attention_lookups(_attention_while_packed, _mask_while_packed)
         teach_flop_counters()
         self._tree, self._exact = tree, exact
         self.count, self.segments, self.was_used = tree.count, tree.for_attention(), is_compiled
@@ -156,21 +157,11 @@ def _attend(attend: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return attend(module, *args, **kwargs)
 
 
-@functools.cache
-def _install() -> None:
-    """Both look-ups give what they gave before, unless a packed pass or its backward pass is under way."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+def _attention_while_packed(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """`attend` itself, unless a packed pass or its backward pass may be under way."""
+    return functools.partial(_attend, attend) if torch.compiler.is_dynamo_compiling() or _alive else attend
 
-    attention_for, mask_for = AttentionInterface.get_interface, AttentionMaskInterface.__getitem__
 
-    @functools.wraps(attention_for)
-    def get_interface(*args: Any, **kwargs: Any) -> Any:
-        attend = attention_for(*args, **kwargs)
-        return functools.partial(_attend, attend) if torch.compiler.is_dynamo_compiling() or _alive else attend
-
-    def get_mask(self: Any, name: str) -> Any:
-        build, current = mask_for(self, name), thread.current
-        return functools.partial(PackedMask, current, build) if isinstance(current, Packing) else build
-
-    AttentionInterface.get_interface = get_interface
-    AttentionMaskInterface.__getitem__ = get_mask
+def _mask_while_packed(build: Callable[..., Any]) -> Callable[..., Any]:
+    current = thread.current
+    return functools.partial(PackedMask, current, build) if isinstance(current, Packing) else build

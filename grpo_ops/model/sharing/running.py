@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from grpo_ops._torch_internals import wrap_checkpointed_functions
+from grpo_ops._patches import wrap_checkpointed_functions
 
 
 class CannotShare(Exception):
