@@ -1,16 +1,14 @@
 """A head's GEMM as it was captured: the root of all logits made from it, which knows when they go stale."""
 
 import contextlib
-import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from grpo_ops._patches import watch_optimizer_steps
 from grpo_ops._torch_internals import is_plain, version
 from grpo_ops._validation import require_storage
 from grpo_ops.deferred.reporting import Reporter
@@ -30,14 +28,13 @@ class Root:
         self.packed = PackedOnce([tensor for tensor in (hidden, *self.parameters) if is_plain(tensor)])
         self.stepped = self.muted = False
         self.single_row_sweeps = 0
-        self.is_same_head: Callable[[], bool] | None = None  # for one whose own code may read anything
         self._versions = [version(tensor) for tensor in (hidden, *self.parameters)]
         self._samples = [
             (number, grid, Sample(grid))
             for number, tensor in enumerate((hidden, *self.parameters))
             for grid in grids_of(tensor, width if number else hidden.numel())
         ]
-        _install_step_hooks()
+        watch_optimizer_steps(_note_gradients, _mark_stepped)
         with _lock:
             _live_roots.add(self)
 
@@ -47,21 +44,19 @@ class Root:
         versions = [version(tensor) for tensor in (self.hidden, *self.parameters)]
         if self.stepped or versions != self._versions:
             changed = "hidden states" if versions[0] != self._versions[0] else "head's weights"
-            raise _stale("an optimizer step" if self.stepped else "an in-place write", changed)
+            raise stale_error("an optimizer step" if self.stepped else "an in-place write", changed)
         for tensor in self.parameters:
             if type(tensor) is Tensor:
                 require_storage("weight", tensor)
-        if self.is_same_head is not None and not self.is_same_head():
-            raise _stale("something that the head reads", "head's results")
         samples = [(number, earlier, Sample(grid)) for number, grid, earlier in self._samples]
         yield  # the op's own wait for the device brings them, and no other rank is left in its collectives
         for number, earlier, now in samples:
             if not earlier.equals(now):
                 self._versions[number] = -1  # for good: the memo now holds results of the new values
-                raise _stale("an in-place write", "head's weights" if number else "hidden states")
+                raise stale_error("an in-place write", "head's weights" if number else "hidden states")
 
 
-def _stale(cause: str, changed: str) -> RuntimeError:
+def stale_error(cause: str, changed: str) -> RuntimeError:
     return RuntimeError(
         f"These deferred logits are stale: {cause} changed the {changed} after they were made. "
         "Take the log-probs that you need from them first."
@@ -71,14 +66,6 @@ def _stale(cause: str, changed: str) -> RuntimeError:
 _lock = threading.RLock()
 _live_roots: weakref.WeakSet[Root] = weakref.WeakSet()
 _had_gradients: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
-
-
-@functools.cache
-def _install_step_hooks() -> None:
-    # Fused optimizers write to their parameters without counting a new version. A closure makes the gradients after
-    # the first hook, and the optimizer's own hooks may clear them before the second.
-    register_optimizer_step_pre_hook(_note_gradients)
-    register_optimizer_step_post_hook(_mark_stepped)
 
 
 def _fresh_roots() -> list[Root]:
@@ -91,12 +78,13 @@ def _with_gradients(optimizer: torch.optim.Optimizer) -> set[int]:
     return {_address(tensor) for group in groups for tensor in group["params"] if tensor.grad is not None} - {0}
 
 
-def _note_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _note_gradients(optimizer: torch.optim.Optimizer) -> None:
+    # A closure makes the gradients after this, and the optimizer's own hooks may clear them before `_mark_stepped`.
     if _fresh_roots():
         _had_gradients[optimizer] = _with_gradients(optimizer)
 
 
-def _mark_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     earlier, roots = _had_gradients.pop(optimizer, set()), _fresh_roots()
     updated = earlier | _with_gradients(optimizer) if roots else set()
     for root in roots:
