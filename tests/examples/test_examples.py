@@ -1,6 +1,7 @@
 import re
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ import torch
 
 import grpo_ops
 from tests.offline import save_checkpoint
+from tests.oracles import assert_near
+from tests.support import dense_logprobs
+from tests.trainer.alone import take_gradients
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -33,16 +37,48 @@ def test_example_trains_its_adapters(script, model_type, tmp_path, monkeypatch):
     assert ((sizes > 0) & sizes.isfinite()).all()
 
 
-@pytest.mark.filterwarnings("error:grpo_ops. completion_attention_mask")
-def test_getting_started_keeps_tool_output_in_the_context():
+@pytest.fixture
+def getting_started(tmp_path, monkeypatch):
+    """The variables that the page's code leaves behind. Lost sharing, or a gap in the attention mask, raises."""
+    monkeypatch.chdir(tmp_path)
     page, names = (EXAMPLES.parent / "docs/getting-started.md").read_text(), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    model, loss_mask = grpo_ops.uncompile(names["model"]), names["loss_mask"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="grpo_ops")
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    return names
+
+
+def logprobs_alone(model, prompts, tokens):
+    """From the uncompiled model, one sequence at a time, with every completion token in the context."""
+    model, rows = grpo_ops.uncompile(model), []
+    for prompt, completion in zip(prompts, tokens, strict=True):
+        logits = model(torch.cat([prompt[prompt != 0], completion])[None], use_cache=False).logits
+        rows.append(dense_logprobs(logits[0, -len(completion) - 1 : -1], completion).float())
+    return torch.stack(rows)
+
+
+def test_getting_started_keeps_tool_output_in_the_context(getting_started):
+    names, loss_mask = getting_started, getting_started["loss_mask"]
     assert loss_mask[:, 4:].any()
-    for row, (prompt, tokens) in enumerate(zip(names["prompts"], names["tokens"], strict=True)):
-        logits = model(torch.cat([prompt[prompt != 0], tokens])[None]).logits[0, -len(tokens) - 1 : -1]
-        expected = logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
-        torch.testing.assert_close(names["out"].logprobs[row, loss_mask[row]], expected[loss_mask[row]])
+    assert not loss_mask[:, 2:4].any()
+    expected = logprobs_alone(names["model"], names["prompts"], names["tokens"])
+    torch.testing.assert_close(names["out"].logprobs[loss_mask], expected[loss_mask])
+
+
+def test_getting_started_shows_the_tokens_that_sharing_saves(capsys, getting_started):
+    ran, total = re.search(r"packed: the trunk runs (\d+) of (\d+) tokens", capsys.readouterr().out).groups()
+    assert int(ran) < int(total)
+
+
+def test_getting_started_s_qlora_step_has_the_uncompiled_model_s_gradient(getting_started):
+    names, loss_mask, model = getting_started, getting_started["loss_mask"], getting_started["qlora"]
+    assert model.is_loaded_in_4bit
+    found = take_gradients(model)
+    logprobs = logprobs_alone(model, names["prompts"], names["tokens"])
+    (-logprobs * names["advantages"][:, None])[loss_mask].mean().backward()
+    expected = take_gradients(model)
+    assert expected.norm() > 0
+    assert_near(found, expected, 1e-5)
 
 
 @pytest.mark.filterwarnings("error:grpo_ops. completion_attention_mask")
