@@ -1,15 +1,19 @@
 """`demo` and `explain`, on a tiny model in a folder."""
 
+import dataclasses
+import random
 import subprocess
 import sys
 
 import pytest
 import tokenizers
+import torch
 import transformers
 
-from grpo_ops.cli import demo_task, main
+from grpo_ops.cli import demo, demo_task, main
 from tests import tiny_models
 from tests.routes import DEVICE, every_triton_route
+from tests.support import dense_logprobs
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +43,22 @@ def test_demo(folder, capsys):
         "MiB",
     ):
         assert part in printed
+
+
+def test_a_step_of_the_demo_makes_the_rewarded_answers_likelier(folder):
+    model, tokenizer = demo.load(folder, DEVICE, torch.float32)
+    tasks = [demo_task.Task.draw(random.Random(0))]
+    rollout = demo.roll_out(model, tokenizer, tasks, demo.GROUP_SIZE)
+    rollout = dataclasses.replace(rollout, rewards=torch.arange(demo.GROUP_SIZE, device=DEVICE) % 2.0)
+
+    def lead():
+        ids, start = torch.cat([rollout.prompt_ids, rollout.completion_ids], 1), rollout.prompt_ids.shape[1]
+        logprobs = dense_logprobs(model(ids).logits[:, start - 1 : -1], rollout.completion_ids)
+        return ((logprobs * rollout.loss_mask).sum(1) * (rollout.rewards - 0.5)).sum().item()
+
+    before = lead()
+    demo.train_step(model, torch.optim.SGD(model.parameters(), lr=0.01), rollout)
+    assert lead() > before + 1e-3
 
 
 @every_triton_route

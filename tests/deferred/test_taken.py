@@ -37,6 +37,13 @@ def head(dtype=torch.float64):
     return [torch.randn(shape, dtype=dtype).div(2).requires_grad_() for shape in ((B, T, H), (V, H), (V,))]
 
 
+def test_two_uses_round_differently_here():
+    """Otherwise the tests below would pass even if taken values were not kept."""
+    tensors = head()
+    first, second = (grpo_ops.defer_logits(*tensors).amax(-1) for _ in range(2))
+    assert (first != second).all()
+
+
 def written(z):
     ids = IDS.clone()
     values = z.gather(-1, ids)

@@ -24,8 +24,9 @@ def test_threads_that_score_different_rows_each_get_their_own(monkeypatch):
     logits = grpo_ops.defer_logits(*case.head)
     monkeypatch.setattr(torch, "stack", stack_together)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda row: logits[row].logsumexp(-1), range(4)))
-    assert_near(logits.logsumexp(-1), dense_logits(*case.double().head).logsumexp(-1), 1e-6)
+        rows = list(pool.map(lambda row: logits[row].logsumexp(-1), range(4)))
+    expected = dense_logits(*case.double().head).logsumexp(-1)
+    assert_near([stack(rows), logits.logsumexp(-1)], [expected, expected], 1e-6)
 
 
 IN_THREADS = """

@@ -71,7 +71,7 @@ def test_zero_3_neither_copies_the_head_nor_makes_a_dense_gradient():
     assert [weight.data_ptr() for weight in recorded(logits)[1][0].parameters] == gathered
     with cpu_work() as work:
         trainer.model.backward(fused_loss(logits, batch, 1))
-    assert max(work.allocations, default=0) < logits.numel() * logits.element_size()
+    assert max(work.allocations) < logits.numel() * logits.element_size()
     with pytest.raises(ValueError, match="partitioned by ZeRO stage 3"):
         grpo_ops.defer_logits(torch.zeros(1, 32), model.lm_head.weight)
 

@@ -152,15 +152,16 @@ def test_an_audit_that_fails_on_one_rank_is_heard_on_all(layout):
     assert {each.form for each in outcomes} == {"plain"}
 
 
-@pytest.mark.parametrize("kind", ["kolibri1_1", "dynamic"])
+needs_kolibri = pytest.mark.skipif("kolibri1_1" not in tiny_models.model_types(), reason="not in this transformers")
+
+
+@pytest.mark.parametrize("kind", [pytest.param("kolibri1_1", marks=needs_kolibri), "dynamic"])
 @on_ranks(2)
 def test_what_only_real_rows_show_under_fsdp(kind):
     if kind == "dynamic":
         model, inputs = known.with_long_rope(kind), known.padded_beyond_its_rows()
-    elif kind in tiny_models.model_types():
-        model, inputs = groups.build(kind)[0], ragged(dist.get_rank())
     else:
-        return
+        model, inputs = groups.build(kind)[0], ragged(dist.get_rank())
     expected = own.step(copy.deepcopy(model), inputs)[0]
     grpo_ops.compile(shard(model, "root", True), share_prefixes=True)
     logits = model(**inputs).logits

@@ -87,6 +87,7 @@ def assert_trains_like_trl(model, directory, *, subclass=lambda base: base, shar
         grpo_ops.compile(trainer.model, share_prefixes=share_prefixes)
     with mock.patch.object(regrouping, "regrouped", wraps=regrouping.regrouped) as regrouped:
         update, logs = train(trainer)
+    assert not (regrouped.called and share_prefixes is False)  # so without sharing, every log is compared
     compared = without_means_of_micro_batches if regrouped.called else list
     assert expected.norm() > 1e-3
     assert (update - expected).norm() < 1e-3 * expected.norm()

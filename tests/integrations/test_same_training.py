@@ -78,6 +78,11 @@ def test_resumes_from_a_checkpoint_of_trl_and_back(checkpoint, tmp_path, peft):
     back = make_trainer(trl.GRPOTrainer, checkpoint(), tmp_path / "back", **settings)
     train(back, resume_from_checkpoint=str(tmp_path / "ours/checkpoint-2"))
 
+    # Training from the start would end on the same weights, but save the earlier steps too.
+    assert [sorted(path.name for path in (tmp_path / run).glob("checkpoint-*")) for run in ("ours", "back")] == [
+        ["checkpoint-2", "checkpoint-3"],
+        ["checkpoint-3"],
+    ]
     assert sorted(os.listdir(tmp_path / "ours/checkpoint-3")) == sorted(os.listdir(tmp_path / "stock/checkpoint-3"))
     for resumed in (ours, back):
         assert (weights(resumed) - weights(stock)).norm() < 1e-3 * update.norm()

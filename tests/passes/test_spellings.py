@@ -181,11 +181,12 @@ def test_backend_builds_no_logits(name):
 
 def test_backend_names_what_builds_the_logits():
     model, ids = PlainLM(VOCABULARY, 8), batch()[0]
-    reference = copy.deepcopy(model)
-    step = torch.compile(lambda model: model(ids).roll(1, 0).logsumexp(-1), backend=Recording(), fullgraph=True)
+    reference, backend = copy.deepcopy(model), Recording()
+    step = torch.compile(lambda model: model(ids).roll(1, 0).logsumexp(-1), backend=backend, fullgraph=True)
     with pytest.warns(UserWarning, match=r"`roll` at .*spellings.py:\d+ builds the logits"):
         values = step(model)
     assert_same(model, values, reference, reference(ids).roll(1, 0).logsumexp(-1))
+    assert backend.builds_logits()  # so it can see them, where other tests expect none
 
 
 def write_through_a_view(logits, hidden):

@@ -30,7 +30,7 @@ def test_each_module_gets_its_state_back(model_type, checkpointing, fails):
         layers[0].gradient_checkpointing, layers[1].gradient_checkpointing = "offloaded", False
     before = state_of(model)
 
-    with contextlib.suppress(KeyboardInterrupt), grpo_ops.generation_mode(model):
+    with pytest.raises(KeyboardInterrupt) if fails else contextlib.nullcontext(), grpo_ops.generation_mode(model):
         with grpo_ops.generation_mode(model):
             pass
         assert not any(module.training or getattr(module, "gradient_checkpointing", 0) for module in model.modules())
