@@ -19,6 +19,7 @@ from tests.trainers.releases import Releases
 from tests.trainers.steps import STEPS, policy
 
 RESULT = Path(__file__).parent / "results" / "trainers.md"
+ROWS_PER_FEATURE = 16  # N / H, for both figures: a call keeps the logits of at most H rows
 
 
 def train(step, model, ids, entropy_coef=0):
@@ -33,16 +34,15 @@ def flops(work):
     return counter.get_total_flops()
 
 
-def pair(vocabulary, frozen, device):
-    model = policy(vocabulary, 64).to(device)
+def pair(vocabulary, size, frozen, device):
+    model = policy(vocabulary, size).to(device)
     model.lm_head.requires_grad_(not frozen)
     return model, grpo_ops.compile(copy.deepcopy(model), strict=True)
 
 
 def gemms(step, frozen, entropy_coef, device):
-    """Of the second step, in units in which plain PyTorch takes 2 or 3."""
-    ids, models = torch.randint(1000, (4, 32), device=device), pair(1000, frozen, device)
-    train(step, models[1], ids, entropy_coef)
+    """In units in which plain PyTorch takes 2 or 3."""
+    ids, models = torch.randint(1000, (4, 32), device=device), pair(1000, 128 // ROWS_PER_FEATURE, frozen, device)
     plain, ours = (flops(lambda model=model: train(step, model, ids, entropy_coef)) for model in models)
     return f"{ours / plain * (3 - frozen):.2f}"
 
@@ -51,7 +51,7 @@ def memory(step, frozen, arguments, device):
     ids = torch.randint(arguments.vocabulary, (8, arguments.tokens // 8), device=device)
     # Kernels allocate nothing, and would take the interpreter minutes.
     with torch.compiler.set_stance("force_eager"), mock.patch("triton.runtime.interpreter.InterpretedFunction.run"):
-        models = pair(arguments.vocabulary, frozen, device)
+        models = pair(arguments.vocabulary, arguments.tokens // ROWS_PER_FEATURE, frozen, device)
         return [f"{peak_allocated(lambda m=model: train(step, m, ids), device) / MIB:.0f}" for model in models]
 
 
@@ -73,9 +73,9 @@ def main(argv=None):
     header = ["Trainer", "GEMMs, frozen", "with an entropy bonus", "GEMMs, trainable", "with an entropy bonus"]
     header += ["MiB, frozen: plain", "compiled", "MiB, trainable: plain", "compiled"]
     method = f"""Each trainer's own code from the model's call to log-probs and entropies, and a backward pass.
-In fp32 with H=64, on a model without layers. Hardware: {describe_hardware(device)}.
+In fp32 with {ROWS_PER_FEATURE} times as many tokens as H, on a model without layers. Hardware: {describe_hardware(device)}.
 
-GEMMs are those of a second step whose rows fit the workspace, where plain PyTorch takes 2 (frozen) or 3 (trainable).
+GEMMs are counted at 128 tokens and V=1,000, where plain PyTorch takes 2 (frozen) or 3 (trainable).
 Memory is the peak of all tensors for {arguments.tokens:,} tokens at V={arguments.vocabulary:,}, with no entropy bonus.
 `torch.compile` is off, which costs plain PyTorch memory in verl, OpenRLHF, SkyRL and torchtitan.
 """

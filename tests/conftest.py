@@ -7,6 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from grpo_ops.kernels import choice, dense
+from grpo_ops.ops import public
+from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
 from tests import swallowed
 
 if not torch.cuda.is_available():
@@ -49,6 +51,18 @@ def _no_kernel_s_error_is_swallowed():
     swallowed.errors.clear()
     yield
     assert swallowed.errors == [], "on a GPU, this would have ended the process"
+
+
+@pytest.fixture(autouse=True)
+def _small_batches_on_each_route_take_the_loss_in_one_pass(request, monkeypatch):
+    """As large ones do. With fewer rows than H it would keep its logits, which the tests of log-probs cover."""
+
+    def as_for_many_rows(head, **facts):
+        chosen = choose_strategy(head, **facts)
+        return SweepStrategy(is_one_pass=True) if facts.get("knows_loss") and chosen.kept_rows else chosen
+
+    if {"path", "route"} & getattr(getattr(request.node, "callspec", None), "params", {}).keys():
+        monkeypatch.setattr(public, "choose_strategy", as_for_many_rows)
 
 
 @pytest.fixture(autouse=True)

@@ -144,7 +144,7 @@ def _errors(route: str, dtype: torch.dtype, device: torch.device) -> list[float]
 
 def _inputs(size: int, width: int, dtype: torch.dtype, *, with_bias: bool) -> _Inputs:
     generator = torch.Generator().manual_seed(0)
-    hidden = torch.randn(3, 23, size, generator=generator)
+    hidden = torch.randn(3, size // 3 + 1, size, generator=generator)  # H rows or more take the loss in one pass
     weight = torch.randn(width, size, generator=generator) * 3 / size**0.5
     bias = torch.randn(width, generator=generator).to(dtype) if with_bias else None
     tokens = torch.randint(width, hidden.shape[:2], generator=generator)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -9,18 +10,19 @@ from torch import Tensor
 from grpo_ops._torch_internals import is_plain, is_traced
 
 
-def grids_of(tensor: Tensor, rows: int) -> list[Tensor]:
-    """Views of one entry of every row, and for a matrix of every column. Packed weights stand for `rows` rows."""
+def grid_of(tensor: Tensor, rows: int) -> Tensor | None:
+    """A view of an entry of every row, and for a dense matrix of every column. Packed weights stand for `rows` rows."""
     if not is_plain(tensor) or is_traced(tensor) or tensor.layout != torch.strided or not tensor.numel():
-        return []
+        return None
     tensor = torch.atleast_1d(tensor.detach())
-    if tensor.ndim > 2:
-        return [tensor[..., 0]]
-    matrix = tensor[:, None] if tensor.ndim == 1 else tensor.T if tensor.shape[0] < tensor.shape[1] else tensor
-    matrix = matrix[:: max(1, len(matrix) // max(1, rows)) if matrix.shape[1] == 1 else 1]
-    side = matrix.shape[1]
-    squares, rest = matrix.tensor_split([len(matrix) - len(matrix) % side])
-    return [grid for grid in (squares.unflatten(0, (-1, side)).diagonal(0, 1, 2), rest.diagonal()) if grid.numel()]
+    if tensor.ndim == 1 or (tensor.ndim == 2 and 1 in tensor.shape):
+        return tensor.flatten()[:: max(1, tensor.numel() // max(1, rows))]
+    tensor = tensor.T if tensor.ndim == 2 and tensor.T.is_contiguous() else tensor
+    if tensor.ndim > 2 or not tensor.is_contiguous():
+        return tensor[..., 0]
+    # A step that shares no factor with the width comes to each column in turn.
+    step = next(each for each in range(min(tensor.shape), 0, -1) if math.gcd(each, tensor.shape[1]) == 1)
+    return tensor.view(-1)[::step]
 
 
 class Sample:

@@ -12,7 +12,7 @@ from grpo_ops._patches import watch_optimizer_steps
 from grpo_ops._torch_internals import is_plain, version
 from grpo_ops._validation import require_storage
 from grpo_ops.deferred.reporting import Reporter
-from grpo_ops.deferred.samples import Sample, grids_of
+from grpo_ops.deferred.samples import Sample, grid_of
 from grpo_ops.deferred.saving import PackedOnce
 from grpo_ops.deferred.sweep_memo import SweepMemo
 from grpo_ops.distributed.wrappers import Held, local_part
@@ -32,7 +32,7 @@ class Root:
         self._samples = [
             (number, grid, Sample(grid))
             for number, tensor in enumerate((hidden, *self.parameters))
-            for grid in grids_of(tensor, width if number else hidden.numel())
+            if (grid := grid_of(tensor, width if number else hidden.numel())) is not None
         ]
         watch_optimizer_steps(_note_gradients, _mark_stepped)
         with _lock:

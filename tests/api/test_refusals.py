@@ -178,7 +178,7 @@ def test_a_forward_mode_derivative_is_refused():
 
 
 def test_a_workspace_too_small_for_one_row_names_the_way_out():
-    case = random_case()
+    case = random_case(size=8)
     logits = grpo_ops.defer_logits(*case.head, options=KernelOptions(workspace_bytes=200))
     with pytest.raises(ValueError, match=r"workspace_bytes is 200; expected at least \d+, or recompute=True"):
         grpo_ops.grpo_loss(logits, case.tokens, case.advantages)

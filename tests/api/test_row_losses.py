@@ -95,12 +95,13 @@ def test_the_function_gets_fp32_rows_that_it_may_write_to(dtype, make):
 @pytest.mark.parametrize("loss", [divergence, functools.partial(map_rows, kl)], ids=["divergence", "map_rows"])
 def test_gemms(frozen, reduction, loss):
     """The teacher's is taken once, and masked rows' never. A reduction needs no room for rows."""
-    student, teacher = (random_case(B, T, H, V, frozen=frozen, bias=False) for _ in range(2))
+    size = B * T if reduction == "none" else H  # a call keeps at most so many rows
+    student, teacher = (random_case(B, T, size, V, frozen=frozen, bias=False) for _ in range(2))
     options = None if reduction == "none" and not frozen else SMALL
     logits = defer_logits(*student.head, options=options), defer_logits(*teacher.head).detach()
     with cpu_work() as work:
         student.gradients(loss(*logits, mask=MASK, reduction=reduction).sum())
-    assert work.multiplications == (4 - frozen) * MASK.sum() * H * V
+    assert work.multiplications == (4 - frozen) * MASK.sum() * size * V
 
 
 @every_head

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import linear
 
 import grpo_ops
-from grpo_ops.deferred.samples import grids_of
+from grpo_ops.deferred.samples import grid_of
 from tests.deferred.test_traps import TOKENS, head, scored
 from tests.support import PlainLM
 
@@ -76,8 +76,8 @@ def test_a_write_through_data_to_one_hidden_state(shape):
 
 
 @pytest.mark.parametrize("shape", [(5003, 96), (96, 5003), (5003 * 48, 1), (5003 * 48,)], ids=str)
-def test_a_sample_has_one_entry_for_each_token_id(shape):
-    assert sum(grid.numel() for grid in grids_of(torch.empty(shape), 5003)) == 5003
+def test_a_sample_has_about_one_entry_for_each_token_id(shape):
+    assert 5003 <= grid_of(torch.empty(shape), 5003).numel() < 1.02 * 5003
 
 
 def test_a_step_of_master_weights_that_changes_one_value_in_a_hundred():

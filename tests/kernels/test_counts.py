@@ -38,8 +38,9 @@ def test_autocast_adds_no_work(call):
 @pytest.mark.parametrize("size", [896, 4096])
 def test_a_one_chunk_loss_is_few_operations(weights, size):
     counts = count(Job(CALLS[0], 1024, size, weights=weights))
-    assert len(counts.others) <= 120
-    assert counts.before_product <= 20
+    samples = 2  # of the hidden states, when they are deferred and when they are used
+    assert len(counts.others) - samples <= 120
+    assert counts.before_product - samples <= 20
 
 
 @pytest.mark.host_only

@@ -45,7 +45,7 @@ _SAMPLERS = [
 @pytest.mark.parametrize("level", ["token", "sequence"])
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 def test_one_pass_exactly_when_trl_shows_tokens_to_be_independent(loss_type, level):
-    case, known = random_case(1, 2, 4, 5), torch.full((1, 2), -1.0)
+    case, known = random_case(1, 2, 2, 5), torch.full((1, 2), -1.0)
     for extras, sampler, has_old in itertools.product(_EXTRAS, _SAMPLERS, (False, True)):
         if loss_type == "vespo" and sampler is _SAMPLERS[-1]:
             continue

@@ -19,7 +19,7 @@ def costs(report, operation):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_each_use_has_its_route_gemms_and_memory(is_compiled):
-    model = PlainLM(8192, 16, head=torch.nn.Linear(16, 8192, bias=False))
+    model = PlainLM(8192, 64, head=torch.nn.Linear(64, 8192, bias=False))
     model = grpo_ops.compile(model, strict=True) if is_compiled else model
 
     def step():

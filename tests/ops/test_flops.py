@@ -55,14 +55,14 @@ def test_the_count_is_that_of_the_products_that_ran_with_a_bias_and_clipped_rows
 
 
 def test_a_counter_around_the_backward_pass_alone():
-    workload = Workload(16, 8, 50, head="trainable")
+    workload = Workload(16, 16, 50, head="trainable")
     inputs = workload.make_inputs(CPU)
     logprobs = grpo_ops.selective_log_softmax(grpo_ops.defer_logits(inputs.hidden, inputs.weight), inputs.batch.tokens)
     assert counted(logprobs.sum().backward) == 2 * workload.product_flops
 
 
 def test_a_sweep_without_tokens():
-    workload = Workload(16, 8, 50, head="trainable")
+    workload = Workload(16, 16, 50, head="trainable")
     inputs, results = workload.make_inputs(CPU), []
     logits = grpo_ops.defer_logits(inputs.hidden, inputs.weight)
     assert counted(lambda: results.append(logits.logsumexp(-1).sum())) == workload.product_flops

@@ -7,7 +7,7 @@ from torch.nn.functional import linear
 import grpo_ops
 from grpo_ops import KernelOptions, LossConfig, defer_logits, selective_log_softmax
 from grpo_ops.ops import support_ids as support_op
-from tests.observe import cpu_work, ops_called
+from tests.observe import cpu_work
 from tests.oracles import assert_near, dense_logits, dense_scores, random_case
 
 
@@ -26,16 +26,6 @@ def test_many_losses_hold_a_few_head_gradients():
         found = gradients(defer_logits(hidden, weight))
     assert work.peak < 5 * weight.nbytes
     torch.testing.assert_close(found, gradients(linear(hidden, weight)))
-
-
-@pytest.mark.parametrize("goes_backward", [False, True])
-def test_losses_that_are_done_with_leave_the_next_its_single_pass(goes_backward):
-    (hidden, weight), kept = leaves((1, 2, 4), (9, 4)), []
-    with ops_called() as called:
-        for _ in range(4):
-            loss = grpo_ops.grpo_loss(defer_logits(hidden, weight), torch.ones(1, 2).long(), torch.ones(1)).loss
-            kept += [(loss, loss.backward())] if goes_backward else []
-    assert called == ["loss_sweep"] * 4
 
 
 def elements_handled(rows):

@@ -9,7 +9,7 @@ from tests.observe import cpu_work
 from tests.ops.paths import every_path
 from tests.oracles import random_case
 
-SIZE, VOCABULARY = 24, 300
+SIZE, VOCABULARY = 40, 300  # as many as there are rows: the loss takes one pass, and a sweep keeps all logits
 LIVE, MOVING, UNCLIPPED = 30, 20, 14  # unmasked rows; those with an advantage; those of them that are not clipped
 
 
@@ -112,8 +112,8 @@ def _memory(case, config=None, **options):
 @pytest.mark.parametrize("head", ["frozen", "trained", "recomputed"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_gradient_is_the_only_tensor_of_the_weight_s_size(head, dtype):
-    case = random_case(2, 4, 256, 4096, frozen=head == "frozen", dtype=dtype)
-    work = _memory(case, column_tile=256, recompute=head == "recomputed")
+    case = random_case(2, 128, 256, 4096, frozen=head == "frozen", dtype=dtype)
+    work = _memory(case, row_tile=8, column_tile=256, recompute=head == "recomputed")
     expected = {"frozen": [], "recomputed": [dtype.itemsize], "trained": sorted({4, dtype.itemsize})}[head]
     elements = case.weight.numel()
     assert sorted(size / elements for size in work.allocations if size >= elements) == expected
@@ -134,7 +134,7 @@ def test_the_workspace_bound_holds(head, config, bound):
 @every_path
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_pass_gives_the_same_log_probs_and_every_run_the_same_bits(path, dtype):
-    case = path.case(4, 9, 32, 301, std=8, dtype=dtype)
+    case = path.case(4, 9, 36, 301, std=8, dtype=dtype)
     tail = {"softcap": 30.0, "options": {"column_tile": 256}}
     first = path.results(case, tail, temperature=0.7)
     assert all(torch.equal(*pair) for pair in zip(path.results(case, tail, temperature=0.7), first, strict=True))

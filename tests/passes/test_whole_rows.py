@@ -225,7 +225,8 @@ def test_one_reduction_takes_plain_pytorch_s_gemms(name, frozen):
     models[0].lm_head.requires_grad_(not frozen).bias.requires_grad_(False)
     with cpu_work() as work:
         outcome(USES[name], *models)
-    assert work.multiplications == (4 - frozen) * N * V * 6
+    recomputed = 0 if frozen or name in ("kl_div", "standardised") else 2 * (N - 6)  # both heads, for rows beyond H
+    assert work.multiplications == ((4 - frozen) * N + recomputed) * V * 6
 
 
 @pytest.mark.filterwarnings("ignore:grpo_ops")
