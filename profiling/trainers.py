@@ -73,7 +73,8 @@ def main(argv=None):
     header = ["Trainer", "GEMMs, frozen", "with an entropy bonus", "GEMMs, trainable", "with an entropy bonus"]
     header += ["MiB, frozen: plain", "compiled", "MiB, trainable: plain", "compiled"]
     method = f"""Each trainer's own code from the model's call to log-probs and entropies, and a backward pass.
-In fp32 with {ROWS_PER_FEATURE} times as many tokens as H, on a model without layers. Hardware: {describe_hardware(device)}.
+In fp32 with {ROWS_PER_FEATURE} times as many tokens as H, on a model without layers.
+Hardware: {describe_hardware(device)}.
 
 GEMMs are counted at 128 tokens and V=1,000, where plain PyTorch takes 2 (frozen) or 3 (trainable).
 Memory is the peak of all tensors for {arguments.tokens:,} tokens at V={arguments.vocabulary:,}, with no entropy bonus.
