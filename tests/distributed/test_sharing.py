@@ -1,6 +1,7 @@
 """Ranks whose batches have different trees, or nothing to share."""
 
 import copy
+import warnings
 from unittest import mock
 
 import pytest
@@ -149,8 +150,10 @@ def test_an_audit_that_fails_on_one_rank_is_heard_on_all(layout):
     model.model.layers[0].mlp.up_proj.register_forward_hook(in_a_long_row)
     reference, trainer = Reference(model), trainer_for(layout, model)
     grpo_ops.compile(trainer.model, share_prefixes=True)
-    with listening() as outcomes, pytest.warns(UserWarning, match="differed from its plain forward pass"):
+    with listening() as outcomes, warnings.catch_warnings(record=True, action="always") as caught:
         assert_trains_alike(trainer, reference)
+    told = [each for each in caught if "differed from its plain forward pass" in str(each.message)]
+    assert len(told) == (dist.get_rank() == 0)  # the other has nothing to share
     assert {each.form for each in outcomes} == {"plain"}
 
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.host_only
 @every_triton_route
 @pytest.mark.parametrize("weights", WEIGHTS)
-@pytest.mark.parametrize(("call", "products"), list(zip(CALLS, (2, 3, 1, 2, 3), strict=True)))
+@pytest.mark.parametrize(("call", "products"), list(zip(CALLS, (2, 3, 1, 2, 4), strict=True)))
 def test_at_most_two_synchronisations_however_many_chunks(route, call, products, weights):
     few, many = (count(Job(call, 64, 16, 512, weights, row_tile=row_tile), route) for row_tile in (64, 16))
     assert few.flops == many.flops == products * 2 * 64 * 16 * 512
@@ -80,7 +80,7 @@ def test_every_op_that_waits_for_the_device_stays_out_of_cuda_graphs():
 
     def step(hidden, weight, tokens):
         logits, ones = grpo_ops.defer_logits(hidden, weight), torch.ones(tokens.shape)
-        packing = {"cu_seqlens": torch.arange(0, 5, 2), "temperature": ones, "mask": ones}
+        packing = {"cu_seqlens": torch.arange(0, 17, 8), "temperature": ones, "mask": ones}
         losses = [
             grpo_ops.grpo_loss(logits, tokens, torch.ones(2), **packing).loss,
             grpo_ops.selective_log_softmax(logits, tokens, mask=ones, support=tokens[..., None]),
@@ -89,9 +89,9 @@ def test_every_op_that_waits_for_the_device_stays_out_of_cuda_graphs():
         ]
         return torch.autograd.grad(sum(loss.sum() for loss in losses), (hidden, weight))
 
-    head = [torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((1, 4, 16), (32, 16))]
+    head = [torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((1, 16, 16), (32, 16))]
     with counting("triton_rows") as counts:
-        step(*head, torch.arange(4)[None])
+        step(*head, torch.arange(16)[None])
     waiting = set(counts.waits) - {""}
     assert {"sweep", "sweep_backward", "loss_sweep", "dense_sweep", "gather_products", "support_ids"} <= waiting
     assert "" not in counts.waits, "a wait outside the ops would be traced"

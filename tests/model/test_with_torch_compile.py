@@ -69,7 +69,7 @@ def test_a_compiled_step_around_a_compiled_model():
     def step(ids, advantages):
         return grpo_ops.grpo_loss(model(ids)[:, :-1] / 0.7, ids[:, 1:], advantages).loss
 
-    model, ids, advantages = PlainLM(), torch.randint(101, (2, 7)), torch.tensor([1.0, -2.0])
+    model, ids, advantages = PlainLM(), torch.randint(101, (2, 20)), torch.tensor([1.0, -2.0])
     expected = gradients_of(model, step(ids, advantages))
     grpo_ops.compile(model, strict=True)
     compiled = torch.compile(step, backend="aot_eager")

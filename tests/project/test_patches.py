@@ -66,7 +66,8 @@ with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
     grpo_ops.selective_log_softmax(torch.randn(2, 5), torch.arange(2))
 
 config = transformers.LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
-model, tokens = grpo_ops.compile(transformers.LlamaForCausalLM(config)), torch.randint(99, (2, 5))
+model, tokens = transformers.LlamaForCausalLM(config), torch.randint(99, (2, 5))
+grpo_ops.compile(model, share_prefixes=True)  # the stand-in for ZeRO's linear is custom code
 grpo_ops.completion_forward(model, torch.arange(40).expand(2, -1), tokens)
 torch.compile(lambda *pair: grpo_ops.defer_logits(*pair).logsumexp(-1), backend="eager")(torch.eye(3), torch.eye(3))
 print(json.dumps([after_import, patches()]))
