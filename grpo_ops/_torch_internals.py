@@ -205,6 +205,11 @@ def module_parents(model: torch.nn.Module) -> dict[Any, Any]:
 
 
 @serves(_SHARING)
+def function_modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+@serves(_SHARING)
 def parameter_kinds(modules: Iterable[torch.nn.Module]) -> dict[type, torch.nn.Module]:
     """The classes of their parameters, each with a module that has one."""
     return {type(parameter): each for each in modules for parameter in each._parameters.values()}

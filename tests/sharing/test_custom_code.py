@@ -318,6 +318,18 @@ def test_code_that_is_patched_in_after_the_first_call(name, monkeypatch):
     assert "is custom code" in step(model, batch)[2].why
 
 
+def test_a_torch_function_mode_is_custom_code_unless_it_is_torch_s():
+    class Own(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    model = build("llama")[0]
+    with Own():
+        assert "Own, on every module, is custom code" in form_taken(model).why
+    with torch.device("cpu"):
+        assert form_taken(model).form == "packed"
+
+
 def test_its_user_can_answer_for_it():
     model = build("llama")[0]
     model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output.tanh())

@@ -111,7 +111,7 @@ def test_a_lack_of_memory_is_no_verdict(at_call):
                 torch.empty(2**60, dtype=torch.uint8)
             return function(*args, **kwargs or {})
 
-    model = build("llama")[0]
+    model = trusted(build("llama")[0])
     with Failing(), pytest.raises(RuntimeError, match="memory"):
         step(model, grouped_rows().batch())
     assert form_taken(model).form == "packed"

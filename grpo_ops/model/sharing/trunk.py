@@ -98,6 +98,7 @@ class Trunk:
 
     def _hooks(self) -> list[tuple[nn.Module | None, Any]]:
         hooks = [(owner, hook) for owner, table in self._hook_tables or () for hook in list(table.values())]
+        hooks += [(None, mode) for mode in internals.function_modes()]  # these hook every call of a torch function
         # Ours come and go, and are no reason to probe again.
         return [each for each in hooks if not getattr(each[1], "__module__", "").startswith("grpo_ops.")]
 
