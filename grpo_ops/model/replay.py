@@ -22,7 +22,7 @@ from grpo_ops._torch_internals import share_memory
 from grpo_ops._validation import FLOAT_DTYPES
 from grpo_ops.deferred.staleness import stale_error
 from grpo_ops.model.detours import undetoured
-from grpo_ops.model.sharing.boundary import code_behind, is_known
+from grpo_ops.model.sharing.boundary import code_behind, is_accelerate_hook, is_known
 
 
 def has_packed_weights(module: nn.Module) -> bool:
@@ -62,7 +62,7 @@ def can_run_again(layer: nn.Module) -> bool:
     forward = undetoured(layer.forward)
     if next(layer.children(), None) is not None or not _is_bound(forward, layer):
         return False
-    attached = [undetoured(each) for each in vars(layer).copy().values() if callable(each) or _is_accelerate_hook(each)]
+    attached = [undetoured(each) for each in vars(layer).copy().values() if callable(each) or is_accelerate_hook(each)]
     return is_known_code([type(layer), forward, *attached, *map(type, layer.parameters())])
 
 
@@ -90,10 +90,6 @@ class Replay:
             logits = layer.forward(inputs)
         is_differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in (rows, *parameters))
         return (logits if is_differentiated else logits.detach()).reshape(*rows.shape[:-1], logits.shape[-1])
-
-
-def _is_accelerate_hook(value: object) -> bool:
-    return hasattr(value, "pre_forward")
 
 
 def _is_bound(value: object, layer: nn.Module) -> bool:

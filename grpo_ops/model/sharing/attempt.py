@@ -102,8 +102,8 @@ class Attempt:
         # Other ranks may wait for this one to probe, whatever its batch holds.
         if why_needless and not is_distributed() and not request.is_strict:
             return self._plain(why_needless)
-        why = self._why_plain()
-        if why := why_needless or why:
+        why_plain = self._why_plain()
+        if why := why_needless or why_plain:
             return self._plain(why)
 
         verdict = self._verdict

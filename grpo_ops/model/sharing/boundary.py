@@ -75,8 +75,12 @@ def _wrapped_by(wrapper: Any) -> list[Any]:
     """`inner` is that of a compiled model's `forward`, and `hooks` are accelerate's."""
     if isinstance(wrapper, nn.Module):
         return [*wrapper.children(), vars(wrapper).get("forward")]
-    hooks = getattr(wrapper, "hooks", ()) if hasattr(wrapper, "pre_forward") else ()
+    hooks = getattr(wrapper, "hooks", ()) if is_accelerate_hook(wrapper) else ()
     return [*hooks, *(getattr(wrapper, name, None) for name in ("__wrapped__", "inner", CUSTOM_OP_FUNCTION))]
+
+
+def is_accelerate_hook(value: object) -> bool:
+    return hasattr(value, "pre_forward")
 
 
 def _methods_of(kind: type) -> list[Any]:

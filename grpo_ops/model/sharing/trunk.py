@@ -15,7 +15,7 @@ from grpo_ops._modes import autocast_dtype
 from grpo_ops.distributed.wrappers import is_distributed, sharding_groups
 from grpo_ops.model.capture import find_head
 from grpo_ops.model.detours import undetoured
-from grpo_ops.model.sharing.boundary import Code, code_behind, file_of, is_known, name_of
+from grpo_ops.model.sharing.boundary import Code, code_behind, file_of, is_accelerate_hook, is_known, name_of
 from grpo_ops.model.sharing.call import parameters_of
 
 _SPLITS_THE_TRUNK = re.compile(
@@ -89,7 +89,7 @@ class Trunk:
                 settings.append(value == 0)
             elif name == "config" and hasattr(value, "__dict__"):
                 self._configs[id(value)] = value
-            elif name != internals.COMPILED_CALL and (callable(value) or hasattr(value, "pre_forward")):
+            elif name != internals.COMPILED_CALL and (callable(value) or is_accelerate_hook(value)):
                 self._attached.append((module, undetoured(value)))
         if "merged_adapters" in attributes:
             settings += module.disable_adapters, module.merged, *module.active_adapters
@@ -120,7 +120,7 @@ class Trunk:
         """Changes when a module is added, removed, or replaced by one of another kind."""
         return hash(tuple(map(type, self.modules)))
 
-    @property
+    @functools.cached_property
     def implementations(self) -> list[str]:
         """Those that its configs name, for attention and for experts."""
         settings = (each for config in self._configs.values() for each in vars(config).copy().items())
