@@ -5,15 +5,15 @@ from grpo_ops.api.grpo import grpo_loss, loss_from_logprobs
 from grpo_ops.api.logprobs import selective_log_softmax
 from grpo_ops.api.profiler import profile
 from grpo_ops.api.row_losses import divergence, map_rows
-from grpo_ops.deferred.defer import defer_logits
-from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.kernels.options import KernelOptions
+from grpo_ops.logits.defer import defer_logits
+from grpo_ops.logits.tensor import DeferredLogits
 from grpo_ops.loss import LossOutput
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.model.compile import compile, uncompile
 from grpo_ops.model.explanation import explain
-from grpo_ops.trainer.forward import completion_forward
-from grpo_ops.trainer.generation import generation_mode
+from grpo_ops.step.forward import completion_forward
+from grpo_ops.step.generation import generation_mode
 
 __all__ = [
     "DeferredLogits",

@@ -25,11 +25,15 @@ MOVED = {
     "compilation.overrides:forward": "model.overrides:forward",
     "compilation.overrides:generate": "model.overrides:generate",
     "compilation.overrides:rebuild": "model.overrides:rebuild",
-    "deferred.roots:Policy": "deferred.reporting:Reporter",
+    "deferred.defer:defer_logits": "logits.defer:defer_logits",
+    "deferred.roots:Policy": "logits.reporting:Reporter",
+    "deferred.tensor:DeferredLogits": "logits.tensor:DeferredLogits",
     "logprobs:selective_log_softmax": "api.logprobs:selective_log_softmax",
     "loss:grpo_loss": "api.grpo:grpo_loss",
     "loss:loss_from_logprobs": "api.grpo:loss_from_logprobs",
     "tracing:profile": "api.profiler:profile",
+    "trainer.forward:completion_forward": "step.forward:completion_forward",
+    "trainer.generation:generation_mode": "step.generation:generation_mode",
 }
 
 

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import grpo_ops
 from grpo_ops.kernels import dense, gemms, head
 from grpo_ops.kernels.triton import runtime, triton_routes
-from grpo_ops.ops import groups
+from grpo_ops.ops import arguments
 from profiling.tables import table
 
 PAGE = Path(__file__).parent / "results" / "call_counts.md"
@@ -175,7 +175,7 @@ def counting(name: str) -> Iterator[Counts]:
     replacements = [
         (Tensor, "is_cpu", False),
         (Tensor, "tolist", read),
-        (groups, "choose_route", lambda *_: route),
+        (arguments, "choose_route", lambda *_: route),
         (dense, "choose_dense_route", lambda *_: route),
         (runtime, "launch", launch),
         (gemms, "multiplies_into_fp32", lambda *_: True),

@@ -16,7 +16,7 @@ from profiling import speed, speed_report
 from profiling.cases import SUITES
 
 _ROOT = Path(__file__).parent.parent
-_TESTS = ["tests/sharing/test_on_device.py", "tests/deferred/test_autocast.py", "tests/kernels"]
+_TESTS = ["tests/sharing/test_on_device.py", "tests/logits/test_autocast.py", "tests/kernels"]
 _GOAL = "bf16-dense-trainable"
 _STEPS = {"step with a long prompt": (4096, 512), "step with long completions": (512, 2048)}  # P, T
 # Seconds from the start. Each stage is a process, and is ended then; time that it leaves passes on.

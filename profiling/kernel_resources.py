@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 import triton
 
-from grpo_ops.kernels.dense_rows import DenseRows
-from grpo_ops.kernels.head import Rows
+from grpo_ops.kernels.head import DenseRows, Rows
 from grpo_ops.kernels.route import Block, Keep
-from grpo_ops.kernels.triton.block_sizes import candidates
+from grpo_ops.kernels.triton.runtime import candidates
 from grpo_ops.kernels.triton.triton_routes import GemmRoute, RowsRoute
 from profiling.kernel_binaries import FEATURES, TARGETS, Resources, compile_launches, empty_block, resources
 from profiling.tables import table

@@ -18,8 +18,8 @@ import transformers
 
 import grpo_ops
 from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved, time_once
-from grpo_ops.model.sharing.outcome import listening
-from grpo_ops.trainer.layout import Layout
+from grpo_ops.sharing.running import listening
+from grpo_ops.step.layout import Layout
 from profiling.tables import table
 
 GROUP, VOCABULARY = 8, 13_056

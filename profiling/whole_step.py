@@ -12,7 +12,7 @@ import transformers
 import grpo_ops
 from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved
 from grpo_ops.cli.support import default_device
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.sharing.running import listening
 from profiling.tables import table
 
 GROUP = 8

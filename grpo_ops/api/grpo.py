@@ -14,7 +14,7 @@ from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.config import LossConfig, corrects_sequences, needs_entropy
 from grpo_ops.losses.metrics import metric_names
 from grpo_ops.ops import checks, public
-from grpo_ops.ops.groups import Targets
+from grpo_ops.ops.arguments import Targets
 from grpo_ops.ops.objective import objective
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from grpo_ops import _validation as validation
 from grpo_ops._modes import refuse_forward_mode
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.ops import checks, public
-from grpo_ops.ops.groups import Targets
+from grpo_ops.ops.arguments import Targets
 
 
 @overload

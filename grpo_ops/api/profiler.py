@@ -1,20 +1,26 @@
-"""`profile`: a trace of any training code, for TensorBoard and Perfetto."""
+"""`profile`: a trace of any training code, for TensorBoard and Perfetto.
 
+Reads from a trace where the ops' time went.
+"""
+
+import bisect
 import contextlib
 import json
 import os
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from grpo_ops._measure import Event
 from grpo_ops._torch_internals import profiler_is_running
-from grpo_ops.api.breakdown import costs_by_phase, format_costs
-from grpo_ops.kernels.phases import PHASE_PREFIX
+from grpo_ops.kernels.gemms import PHASE_PREFIX
 
 # torch-tb-profiler links a kernel to the operator that launched it through events of the category "runtime".
 _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
@@ -61,3 +67,85 @@ def adapt_for_tensorboard(events: list[dict[str, Any]]) -> None:
             event["cat"] = "runtime"
         elif event.get("cat") == "user_annotation" and event["name"].startswith((PHASE_PREFIX, "grpo_ops::")):
             event["cat"] = "cpu_op"  # its operator view leaves annotations out
+
+
+BETWEEN_PHASES = "between phases"
+_PRODUCT_OPS = ("aten::mm", "aten::addmm")
+_PRODUCT_KERNEL = "gemm_kernel"  # the Triton GEMM, whose time includes its epilogue
+
+
+@dataclass
+class Cost:
+    """Seconds: of the host in a CPU's trace, and of the kernels in a GPU's."""
+
+    total: float = 0.0
+    products: float = 0.0
+    calls: int = 0
+
+
+class _Spans:
+    """Those of the events that no other contains, searchable by time."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self._by_thread: dict[Any, list[Event]] = defaultdict(list)
+        self.events: list[Event] = []
+        for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+            if self.around(event) is None:
+                self._by_thread[event["tid"]].append(event)
+                self.events.append(event)
+
+    def around(self, event: Event) -> Event | None:
+        spans = self._by_thread[event["tid"]]
+        place = bisect.bisect_right(spans, event["ts"], key=lambda span: span["ts"])
+        return spans[place - 1] if place and event["ts"] < spans[place - 1]["ts"] + spans[place - 1]["dur"] else None
+
+
+def costs_by_phase(events: list[Event]) -> dict[str, Cost]:
+    """For the events of a trace that `grpo_ops.profile` wrote."""
+
+    def spans(matches: Callable[[str], bool]) -> _Spans:
+        return _Spans(event for event in events if event.get("cat") == "cpu_op" and matches(event["name"]))
+
+    ops = spans(lambda name: name.startswith("grpo_ops::"))
+    phases = spans(lambda name: name.startswith(PHASE_PREFIX))
+    products = spans(lambda name: name in _PRODUCT_OPS)
+    costs: dict[str, Cost] = defaultdict(Cost)
+
+    def cost_at(event: Event) -> Cost:
+        phase = phases.around(event)
+        return costs[BETWEEN_PHASES if phase is None else phase["name"].removeprefix(PHASE_PREFIX)]
+
+    for phase in phases.events:
+        cost_at(phase).calls += 1
+    launched = _launches(events)
+    for launch, kernel in launched:
+        if ops.around(launch):
+            cost_at(launch).total += kernel["dur"] / 1e6
+            if kernel["name"] == _PRODUCT_KERNEL or products.around(launch):
+                cost_at(launch).products += kernel["dur"] / 1e6
+    if not launched:
+        for phase in phases.events:
+            cost_at(phase).total += phase["dur"] / 1e6
+        for product in filter(ops.around, products.events):
+            cost_at(product).products += product["dur"] / 1e6
+        in_ops, in_phases = (sum(event["dur"] for event in part.events) for part in (ops, phases))
+        costs[BETWEEN_PHASES].total = (in_ops - in_phases) / 1e6
+    return dict(costs)
+
+
+def format_costs(costs: dict[str, Cost], seconds: float) -> str:
+    """`seconds` is the time of all that was traced."""
+    outside = Cost(max(0.0, seconds - sum(cost.total for cost in costs.values())))
+    whole = Cost(seconds, sum(cost.products for cost in costs.values()))
+    lines = [f"{'Phase':<18}{'Calls':>7}{'GEMM ms':>10}{'Rest ms':>10}{'Share':>8}"]
+    for name, cost in {**costs, "outside the ops": outside, "traced step": whole}.items():
+        times = f"{cost.products * 1e3:>10.1f}{(cost.total - cost.products) * 1e3:>10.1f}"
+        lines.append(f"{name:<18}{cost.calls or '':>7}{times}{cost.total / seconds:>8.0%}")
+    return "\n".join(lines)
+
+
+def _launches(events: list[Event]) -> list[tuple[Event, Event]]:
+    """Each piece of a device's work, after the host's call that started it."""
+    calls = {event["args"].get("correlation"): event for event in events if event.get("cat") == "runtime"}
+    work = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
+    return [(calls[event["args"]["correlation"]], event) for event in work if event["args"]["correlation"] in calls]

@@ -7,12 +7,12 @@ from torch import Tensor
 from grpo_ops import _validation as validation
 from grpo_ops._torch_internals import without_dynamo
 from grpo_ops.api.logprobs import prepare_mask
-from grpo_ops.deferred.tensor import DeferredLogits
+from grpo_ops.logits.passes.graph import is_narrow
+from grpo_ops.logits.rules import user_rows
+from grpo_ops.logits.tensor import DeferredLogits
 from grpo_ops.losses.divergences import check_divergence
 from grpo_ops.ops import divergence as ops
 from grpo_ops.ops.mapping.user_code import UserFunction
-from grpo_ops.passes import user_rows
-from grpo_ops.passes.graph import is_narrow
 
 
 @without_dynamo

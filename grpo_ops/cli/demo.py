@@ -1,19 +1,68 @@
-"""Train a small language model with GRPO and LoRA on a task with a verifiable reward."""
+"""The demo's task: a long prompt, which a group shares, and an answer that can be checked.
+
+Train a small language model with GRPO and LoRA on a task with a verifiable reward.
+
+What the demo prints after training.
+"""
 
 import argparse
+import os
 import random
+import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import grpo_ops
-from grpo_ops.cli import demo_report
-from grpo_ops.cli.demo_task import RESIDENTS, Task
+from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved
 from grpo_ops.cli.support import CommandError, default_device, import_extra, loading, positive_int, require_route
 from grpo_ops.kernels.options import ROUTES
+
+NAMES = (
+    "Anna Ben Clara David Emma Frank Grace Henry Iris Jack Kate Leo Mary Nick Olga Paul Rose Sam Tina Victor".split()
+)
+JOBS = (
+    "baker doctor farmer pilot nurse painter lawyer teacher driver singer dentist tailor judge chef miner poet".split()
+)
+CITIES = (
+    "Paris London Berlin Madrid Rome Vienna Dublin Oslo Cairo Tokyo Boston Sydney Toronto Athens Delhi Lima".split()
+)
+RESIDENTS = 12
+
+
+class Task(NamedTuple):
+    directory: str
+    job: str
+    city: str
+
+    @classmethod
+    def draw(cls, generator: random.Random) -> "Task":
+        people = list(zip(*(generator.sample(words, RESIDENTS) for words in (NAMES, JOBS, CITIES)), strict=True))
+        directory = "\n".join(f"{name} is a {job} and lives in {city}." for name, job, city in people)
+        return cls(directory, *generator.choice(people)[1:])
+
+    @property
+    def question(self) -> str:
+        return f"Where does the {self.job} live?"
+
+    def prompt(self, tokenizer: Any) -> str:
+        text = f"Here is a list of people.\n\n{self.directory}\n\n{self.question} Answer in one sentence."
+        if tokenizer.chat_template is None:
+            return f"{text}\n"
+        return tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+        )
+
+    def reward(self, answer: str, finished: bool) -> float:
+        """Half for naming the right city and no other, and half for then being this whole sentence and no more."""
+        if set(re.findall(r"\w+", answer)) & set(CITIES) != {self.city}:
+            return 0.0
+        return 1.0 if finished and answer.strip() == f"The {self.job} lives in {self.city}." else 0.5
+
 
 PROMPTS_PER_STEP, GROUP_SIZE, MAX_NEW_TOKENS = 2, 8, 16
 UNSEEN, SHOWN = 24, 4
@@ -119,14 +168,14 @@ def run(arguments: argparse.Namespace) -> int:
             flush=True,
         )
 
-    print(f"\n{demo_report.curve(rewards)}")
+    print(f"\n{curve(rewards)}")
     after = roll_out(model, tokenizer, unseen, 1)
     for task, old, new in zip(unseen[:SHOWN], before.answers, after.answers, strict=False):
         print(f"\n{task.question} (The list says {task.city}.)\n  before: {old!r}\n  after:  {new!r}")
     print(f"\nOn {UNSEEN} lists that it never trained on:")
     for name, each in (("before", before.rewards), ("after", after.rewards)):
         print(f"  {name + ':':<8}the right city {(each > 0).sum()} times, the whole sentence {(each == 1).sum()} times")
-    print(f"\n{demo_report.operators(lambda: train_step(model, optimizer, rollout))}")
+    print(f"\n{operators(lambda: train_step(model, optimizer, rollout))}")
     if device.type == "cpu" and arguments.route.startswith("triton"):
         print("\nThe step is not timed, since Triton's interpreter says nothing about speed.")
     else:
@@ -134,5 +183,58 @@ def run(arguments: argparse.Namespace) -> int:
             each[:GROUP_SIZE]
             for each in (rollout.prompt_ids, rollout.prompt_mask, rollout.completion_ids, rollout.completion_mask)
         )
-        print(f"\n{demo_report.step_beside_plain(model, options, *group)}")
+        print(f"\n{step_beside_plain(model, options, *group)}")
     return 0
+
+
+_LEVELS = 10
+
+
+def curve(rewards: list[float]) -> str:
+    width = 2 if len(rewards) <= 50 else 1
+    lines = [
+        f"{level / _LEVELS:.1f} |"
+        + "".join(("#" if value * _LEVELS >= level - 0.5 else " ") * width for value in rewards)
+        for level in range(_LEVELS, 0, -1)
+    ]
+    return "\n".join(["Reward by step", *(line.rstrip() for line in lines), "    +" + "-" * (width * len(rewards))])
+
+
+def operators(step: Callable[[], Any]) -> str:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints an error about having no GPU
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    events = [event for event in profile.key_averages() if event.key.startswith("grpo_ops::")]
+    events.sort(key=lambda event: -event.cpu_time_total)
+    rows = [f"  {event.key:<32}{event.cpu_time_total / 1000:8.1f} ms" for event in events]
+    return "\n".join(["The library's ops in a profile of one more step (host time, callees included):", *rows])
+
+
+def step_beside_plain(
+    model: Any, options: grpo_ops.KernelOptions, prompts: Tensor, prompt_mask: Tensor, tokens: Tensor, mask: Tensor
+) -> str:
+    """Measures the forward pass, the loss and the backward pass, on one group of the last rollout."""
+    device, trainable = tokens.device, [parameter for parameter in model.parameters() if parameter.requires_grad]
+    advantages = torch.linspace(-1, 1, len(tokens), device=device)
+
+    def ours() -> None:
+        masks = {"prompt_attention_mask": prompt_mask, "completion_attention_mask": mask}
+        logits = grpo_ops.completion_forward(grpo_ops.compile(model, options=options), prompts, tokens, **masks).logits
+        torch.autograd.grad(grpo_ops.grpo_loss(logits, tokens, advantages, mask=mask).loss, trainable)
+
+    def plain() -> None:
+        inputs = {"input_ids": torch.cat([prompts, tokens], 1), "attention_mask": torch.cat([prompt_mask, mask], 1)}
+        kept = tokens.shape[1] + 1
+        logits = grpo_ops.uncompile(model)(**inputs, use_cache=False, logits_to_keep=kept).logits[:, -kept:-1]
+        logprobs = logits.float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+        losses = -(logprobs - logprobs.detach()).exp() * advantages[:, None] * mask
+        torch.autograd.grad(losses.sum() / mask.sum(), trainable)
+
+    variants = {"grpo_ops": ours, "plain PyTorch": plain}
+    timings = time_interleaved(variants, device, rounds=3, warmup=1)
+    rows = [
+        f"  {name:<16}{timings[name].median * 1000:8.0f} ms{peak_memory(variant, device) / MIB:8.0f} MiB"
+        for name, variant in variants.items()
+    ]
+    work = f"{len(tokens)} answers to a prompt of {prompt_mask[0].sum()} tokens"
+    return "\n".join([f"The whole step without generation, for {work}, on {describe_hardware(device)}:", *rows])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import grpo_ops
 from grpo_ops._measure import MIB, Work, describe_hardware, peak_memory, time_interleaved, time_once
-from grpo_ops.api.breakdown import costs_by_phase, format_costs
+from grpo_ops.api.profiler import costs_by_phase, format_costs
 from grpo_ops.cli.support import CommandError, import_extra, loading, positive_int
 from grpo_ops.cli.workload import DTYPES, SampleBatch, Workload, add_workload_arguments, bare_products, read_workload
 from grpo_ops.kernels.options import KernelOptions

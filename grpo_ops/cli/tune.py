@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
+from grpo_ops._heads import find_head
 from grpo_ops._measure import MIB, Timing, describe_hardware, peak_memory, time_interleaved
 from grpo_ops._settings import encode
 from grpo_ops.cli.support import CommandError, model_without_weights
 from grpo_ops.cli.workload import DTYPES, Inputs, Workload, add_workload_arguments, read_workload
 from grpo_ops.kernels.choice import obstacle
 from grpo_ops.kernels.options import KernelOptions
-from grpo_ops.model.capture import find_head
 
 _CPU_TILES = {"column_tile": (512, 1024, 2048, 4096, 8192), "row_tile": (128, 256, 512, 1024, 2048)}
 _DEVICE_TILES = {"column_tile": (4096, 16384, 32768, 65536, 2**20), "row_tile": (1024, 2048, 4096, 8192, 16384)}

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from grpo_ops.kernels import statistics
 from grpo_ops.kernels.choice import choose_dense_route
-from grpo_ops.kernels.dense_rows import DenseRows
-from grpo_ops.kernels.head import Rows, accumulator_dtype
+from grpo_ops.kernels.head import DenseRows, Rows, accumulator_dtype
 from grpo_ops.kernels.statistics import Scores, Upstream
 
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from grpo_ops.kernels import gradients, statistics
+from grpo_ops.kernels.gemms import head_phase, labelled
 from grpo_ops.kernels.gradients import Gradients
 from grpo_ops.kernels.head import Head
-from grpo_ops.kernels.phases import head_phase, labelled
-from grpo_ops.kernels.plan import Plan
+from grpo_ops.kernels.plan import Kept, Plan, RowOrder
 from grpo_ops.kernels.route import Block, Keep, Sums
-from grpo_ops.kernels.selection import Kept, RowOrder
 from grpo_ops.kernels.statistics import Scores, Upstream
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops.kernels.dense_rows import DenseRows
-from grpo_ops.kernels.head import Head, Rows
+from grpo_ops.kernels.head import DenseRows, Head, Rows
 from grpo_ops.kernels.route import Block, Keep, Route, Sums
 from grpo_ops.kernels.torch_route import TorchRoute
 from grpo_ops.kernels.workspace import Workspace

@@ -1,10 +1,20 @@
-"""GEMMs and scatters that accumulate in fp32."""
+"""GEMMs and scatters that accumulate in fp32.
 
+The phases of a sweep: each is one GEMM with the head, labelled in traces and counted.
+"""
+
+import contextlib
 import functools
+import threading
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
+
+from grpo_ops._torch_internals import profiler_is_running
+from grpo_ops.kernels.head import Head
 
 
 def multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
@@ -77,3 +87,30 @@ def add_rows_(out: Tensor, index: Tensor, rows: Tensor) -> None:
     else:
         # index_add_ uses atomics here, and boolean indexing would wait for the device.
         out.index_put_((index % out.shape[0],), rows.masked_fill(~inside[:, None], 0), accumulate=True)
+
+
+PHASE_PREFIX = "grpo_ops/"
+
+
+class _Tally(threading.local):
+    flops = 0  # of this thread's latest op
+    total = 0
+
+
+tally = _Tally()
+
+
+def labelled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A label is itself an operator, which takes time and which dispatch modes would see."""
+    return record_function(name) if profiler_is_running() else contextlib.nullcontext()
+
+
+def phase(name: str, rows: int, columns: int, depth: int) -> contextlib.AbstractContextManager[Any]:
+    tally.flops += 2 * rows * columns * depth
+    tally.total += 2 * rows * columns * depth
+    return labelled(PHASE_PREFIX + name)
+
+
+def head_phase(name: str, rows: int, head: Head) -> contextlib.AbstractContextManager[Any]:
+    """A GEMM with all of the head's weight blocks."""
+    return phase(name, rows, head.width, head.depth)

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpo_ops.kernels.gemms import add_rows_, multiply_scaled_into
+from grpo_ops.kernels.gemms import add_rows_, head_phase, multiply_scaled_into, phase
 from grpo_ops.kernels.head import Head, Rows
-from grpo_ops.kernels.phases import head_phase, phase
 from grpo_ops.kernels.plan import Plan
 from grpo_ops.kernels.route import Block
 from grpo_ops.kernels.statistics import ProductGradient

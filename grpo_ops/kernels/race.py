@@ -14,12 +14,11 @@ from torch import Tensor
 from grpo_ops._measure import time_interleaved
 from grpo_ops.kernels import driver
 from grpo_ops.kernels.first_use import compare_results, normalised
+from grpo_ops.kernels.gemms import tally
 from grpo_ops.kernels.head import Head, Rows
 from grpo_ops.kernels.options import KernelOptions
-from grpo_ops.kernels.phases import tally
-from grpo_ops.kernels.plan import Plan
+from grpo_ops.kernels.plan import Plan, RowOrder
 from grpo_ops.kernels.route import Block, Keep, Route
-from grpo_ops.kernels.selection import RowOrder
 from grpo_ops.kernels.torch_route import TorchRoute
 from grpo_ops.kernels.workspace import Workspace
 

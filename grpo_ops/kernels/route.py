@@ -9,9 +9,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from grpo_ops.kernels.dense_rows import DenseRows
 from grpo_ops.kernels.gemms import multiply_into
-from grpo_ops.kernels.head import Head, Rows
+from grpo_ops.kernels.head import DenseRows, Head, Rows
 from grpo_ops.kernels.workspace import ALIGNMENT, Workspace, even_slices
 
 # fp16 probabilities are stored times exp(8): the small ones then survive, and exp(8) * 8 still fits.

@@ -1,4 +1,7 @@
-"""Finds a model's head, and catches the vocabulary GEMM inside the head's own forward."""
+"""Finds a model's head, and catches the vocabulary GEMM inside the head's own forward.
+
+For a model that has no head module, and multiplies by its embeddings' weight instead.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,38 +11,19 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from grpo_ops._modes import gemm_dtype
-from grpo_ops._torch_internals import is_plain, native_linear, share_memory
+from grpo_ops._torch_internals import is_plain, native_linear, share_memory, without_dynamo
 from grpo_ops._validation import FLOAT_DTYPES
-from grpo_ops.deferred.calls import name_of
-from grpo_ops.deferred.defer import defer_linear, defer_opaque
-from grpo_ops.deferred.materialise import materialise
-from grpo_ops.deferred.reporting import Reporter, Silent
-from grpo_ops.deferred.state import is_plainly_deferred, recorded
-from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.wrappers import as_dtensor, is_dtensor, is_gathered
+from grpo_ops.logits.calls import name_of
+from grpo_ops.logits.defer import defer_linear, defer_opaque
+from grpo_ops.logits.materialise import materialise
+from grpo_ops.logits.reporting import Reporter, Silent
+from grpo_ops.logits.rules import writes_in_place
+from grpo_ops.logits.state import is_plainly_deferred, recorded
+from grpo_ops.logits.tensor import DeferredLogits
 from grpo_ops.model.replay import Replay, UnderAutocast, can_run_again, is_known_code
-from grpo_ops.passes.rules import writes_in_place
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-
-
-def find_head(model: nn.Module) -> nn.Module | None:
-    try:
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    except (AttributeError, NotImplementedError):
-        head = None
-    head = head if isinstance(head, nn.Module) else getattr(model, "lm_head", None)
-    return head if isinstance(head, nn.Module) else None
-
-
-def vocabulary_sizes(head: nn.Module) -> set[int]:
-    """The widths that the head may have; none if any will do. A stack of layers is as wide as its last."""
-    for module in (head, *reversed(list(head.modules()))):
-        if isinstance(size := getattr(module, "out_features", None), int):
-            # Resizing may leave the attribute behind, and sharding or packing the weight.
-            weights = [each for name, each in module.named_parameters() if name.split(".")[-1] == "weight"]
-            return {size, *[len(weight) for weight in weights[:1] if weight.ndim == 2]}
-    return set()
 
 
 class HeadCapture(TorchFunctionMode):
@@ -164,3 +148,29 @@ class HeadCapture(TorchFunctionMode):
 
 def _first_row(hidden: Tensor) -> Tensor:
     return hidden[(slice(1),) * (hidden.ndim - 1)]
+
+
+class TiedCapture(TorchFunctionMode):
+    """Active for a whole forward pass. `as_head(hidden, call)` runs each GEMM with a table that was looked up."""
+
+    def __init__(self, as_head: Callable[[Tensor, Callable[[], Any]], Any]) -> None:
+        super().__init__()
+        self._as_head = as_head
+        self._tables: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling() and function is nn.functional.embedding:
+            self._tables += args[1:2]
+        if torch.compiler.is_dynamo_compiling() or not (function in MATMULS or function is native_linear()):
+            return function(*args, **kwargs)
+        return self._multiply(function, args, kwargs)
+
+    @without_dynamo
+    def _multiply(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hidden, weight = (*args, *(kwargs[name] for name in ("input", "weight", "other") if name in kwargs))[:2]
+        rows = weight.T if function in MATMULS and weight.ndim == 2 else weight
+        tables = (each for each in self._tables if (each.shape, each.stride()) == (rows.shape, rows.stride()))
+        if is_plain(weight) and any(share_memory(weight, table) for table in tables):
+            return self._as_head(hidden, lambda: function(*args, **kwargs))
+        return function(*args, **kwargs)

@@ -7,15 +7,14 @@ import torch
 from torch import nn
 
 from grpo_ops import _torch_internals as internals
+from grpo_ops._heads import find_head, head_or_tied
 from grpo_ops._settings import encode
 from grpo_ops.distributed.wrappers import unwrapped
 from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.model import overrides
-from grpo_ops.model.capture import find_head
 from grpo_ops.model.overrides import STATE, State
-from grpo_ops.model.sharing.trunk import base_model_of
-from grpo_ops.model.sharing.verdicts import require_sharing
-from grpo_ops.model.tied import head_or_tied
+from grpo_ops.sharing.probe import require_sharing
+from grpo_ops.sharing.trunk import base_model_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

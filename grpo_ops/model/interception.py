@@ -14,16 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from grpo_ops._detours import Detour, detoured
+from grpo_ops._heads import embeddings_of, has_packed_weights, vocabulary_sizes
 from grpo_ops._torch_internals import is_checkpoint_hook, without_dynamo
-from grpo_ops.deferred.reporting import Reporter
-from grpo_ops.deferred.saving import current_region
-from grpo_ops.deferred.tensor import DeferredLogits
 from grpo_ops.distributed.deepspeed import without_zero_linear
 from grpo_ops.distributed.wrappers import dtensors_of, unplaced
-from grpo_ops.model.capture import HeadCapture, vocabulary_sizes
-from grpo_ops.model.detours import Detour, detoured
-from grpo_ops.model.replay import has_packed_weights
-from grpo_ops.model.tied import TiedCapture, embeddings_of
+from grpo_ops.logits.reporting import Reporter
+from grpo_ops.logits.saving import current_region
+from grpo_ops.logits.tensor import DeferredLogits
+from grpo_ops.model.capture import HeadCapture, TiedCapture
 
 
 @dataclass

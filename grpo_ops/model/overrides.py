@@ -14,18 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from grpo_ops._detours import undetoured
+from grpo_ops._heads import find_head, head_or_tied
 from grpo_ops._torch_internals import CALL_METHOD, REPLICATE_METHOD, untraced, without_dynamo
-from grpo_ops.deferred.reporting import Reporter
-from grpo_ops.integrations import adapters
-from grpo_ops.model.capture import find_head
-from grpo_ops.model.detours import undetoured
+from grpo_ops.logits.reporting import Reporter
+from grpo_ops.model import adapters
 from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, intercepting
-from grpo_ops.model.sharing.attempt import SharingRequest
-from grpo_ops.model.sharing.call import by_name
-from grpo_ops.model.sharing.forms import Handler, is_handled, pass_on
-from grpo_ops.model.sharing.sharer import Sharer
-from grpo_ops.model.sharing.trunk import base_model_of
-from grpo_ops.model.tied import head_or_tied
+from grpo_ops.sharing.call import by_name
+from grpo_ops.sharing.forms import Handler, is_handled, pass_on
+from grpo_ops.sharing.sharer import Sharer, SharingRequest
+from grpo_ops.sharing.trunk import base_model_of
 
 STATE = "_grpo_ops"
 _compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()

@@ -17,22 +17,11 @@ from types import MethodType, ModuleType
 import torch
 from torch import Tensor, nn
 
+from grpo_ops._detours import undetoured
 from grpo_ops._modes import autocast_dtype, without_autocast
 from grpo_ops._torch_internals import share_memory
-from grpo_ops._validation import FLOAT_DTYPES
-from grpo_ops.deferred.staleness import stale_error
-from grpo_ops.model.detours import undetoured
-from grpo_ops.model.sharing.boundary import code_behind, is_accelerate_hook, is_known
-
-
-def has_packed_weights(module: nn.Module) -> bool:
-    """Whether its largest tensor is its own, and of a type that no GEMM of ours takes."""
-    own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    packed = [tensor.nbytes for tensor in own if tensor.ndim > 0 and tensor.dtype not in FLOAT_DTYPES]
-    weight = getattr(module, "weight", None) if packed else None
-    if not packed or (isinstance(weight, Tensor) and weight.ndim == 2 and weight.dtype in FLOAT_DTYPES):
-        return False
-    return all(tensor.nbytes <= max(packed) for tensor in (*module.parameters(), *module.buffers()))
+from grpo_ops.logits.root import stale_error
+from grpo_ops.sharing.boundary import code_behind, is_accelerate_hook, is_known
 
 
 @dataclass(frozen=True)

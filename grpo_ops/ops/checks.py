@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops._validation import invalid_mask_entries, refuse_ids, refuse_mask
-from grpo_ops.ops.groups import zero_where_masked
+from grpo_ops.ops.arguments import zero_where_masked
 from grpo_ops.ops.schema import Derivatives, SymInt, opaque_op
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpo_ops._settings import encode
 from grpo_ops.losses.divergences import check_divergence, divergence_of_rows
-from grpo_ops.ops.groups import HeadArgs
+from grpo_ops.ops.arguments import HeadArgs
 from grpo_ops.ops.mapping.definition import LinearHead, RowMap
 from grpo_ops.ops.mapping.run import run_row_map
 from grpo_ops.ops.schema import composite_op

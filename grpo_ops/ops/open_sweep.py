@@ -9,7 +9,7 @@ from grpo_ops._modes import restore, save, without_autocast
 from grpo_ops.kernels import statistics
 from grpo_ops.kernels.head import Head
 from grpo_ops.kernels.statistics import Scores, Upstream
-from grpo_ops.ops.groups import HeadArgs
+from grpo_ops.ops.arguments import HeadArgs
 from grpo_ops.ops.public import Statistics
 from grpo_ops.ops.schema import teach_flop_counters
 from grpo_ops.ops.strategy import SweepStrategy, choose_strategy

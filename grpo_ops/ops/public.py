@@ -11,16 +11,13 @@ from grpo_ops._modes import refuse_forward_mode
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.evaluation import is_row_local
+from grpo_ops.ops.arguments import HeadArgs, Targets, wanted_of
 from grpo_ops.ops.checks import check_ids
-from grpo_ops.ops.dense_sweep import dense_sweep
-from grpo_ops.ops.gather_products import gather_products
-from grpo_ops.ops.groups import HeadArgs, Targets, wanted_of
-from grpo_ops.ops.loss_sweep import loss_sweep
-from grpo_ops.ops.objective import objective, rows_with_gradient
+from grpo_ops.ops.gather import gather_products, normalise_over, support_ids
+from grpo_ops.ops.objective import loss_sweep, objective, rows_with_gradient
 from grpo_ops.ops.schema import composite_op
 from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
-from grpo_ops.ops.support_ids import normalise_over, support_ids
-from grpo_ops.ops.sweep import sweep
+from grpo_ops.ops.sweep import dense_sweep, sweep
 
 
 class Scored(NamedTuple):

@@ -19,7 +19,7 @@ from grpo_ops._modes import restore, save, without_autocast
 from grpo_ops._patches import add_flop_formulas
 from grpo_ops._settings import Settings, decode, encode
 from grpo_ops._torch_internals import is_fake
-from grpo_ops.kernels.phases import tally
+from grpo_ops.kernels.gemms import tally
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -18,7 +18,7 @@ from torch import Tensor
 from grpo_ops._torch_internals import saved_tensor_hooks
 from grpo_ops.kernels.plan import KEPT_SHARE, workspace_bytes
 from grpo_ops.kernels.workspace import ALIGNMENT
-from grpo_ops.ops.groups import HeadArgs
+from grpo_ops.ops.arguments import HeadArgs
 
 
 class SweepStrategy(NamedTuple):

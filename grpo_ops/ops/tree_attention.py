@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grpo_ops.kernels.attention.kernel_choice import choose_kernel
 from grpo_ops.kernels.attention.segments import Attended, Attention, AttentionGradients, AttentionKernel, Segments
-from grpo_ops.kernels.phases import tally
+from grpo_ops.kernels.gemms import tally
 from grpo_ops.ops.schema import Derivatives, opaque_op
 
 _HEAD_ALIGNMENT = 8  # flash needs it, and one size for keys and values

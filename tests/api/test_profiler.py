@@ -6,8 +6,7 @@ from torch_tb_profiler import consts
 from torch_tb_profiler.profiler.data import RunProfileData
 
 import grpo_ops
-from grpo_ops.api.breakdown import BETWEEN_PHASES, Cost, costs_by_phase
-from grpo_ops.api.profiler import adapt_for_tensorboard
+from grpo_ops.api.profiler import BETWEEN_PHASES, Cost, adapt_for_tensorboard, costs_by_phase
 from grpo_ops.cli.workload import Workload
 
 

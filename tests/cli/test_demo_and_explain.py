@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 
-from grpo_ops.cli import demo, demo_task, main
+from grpo_ops.cli import demo, main
 from tests import tiny_models
 from tests.routes import DEVICE, every_triton_route
 from tests.support import dense_logprobs
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
-    words = ["<unk>", "<s>", "</s>", *demo_task.CITIES]
+    words = ["<unk>", "<s>", "</s>", *demo.CITIES]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(path)
@@ -47,7 +47,7 @@ def test_demo(folder, capsys):
 
 def test_a_step_of_the_demo_makes_the_rewarded_answers_likelier(folder):
     model, tokenizer = demo.load(folder, DEVICE, torch.float32)
-    tasks = [demo_task.Task.draw(random.Random(0))]
+    tasks = [demo.Task.draw(random.Random(0))]
     rollout = demo.roll_out(model, tokenizer, tasks, demo.GROUP_SIZE)
     rollout = dataclasses.replace(rollout, rewards=torch.arange(demo.GROUP_SIZE, device=DEVICE) % 2.0)
 
@@ -90,7 +90,7 @@ def test_demo_on_a_triton_route(folder, route, capsys, monkeypatch):
     ],
 )
 def test_reward(answer, finished, expected):
-    assert demo_task.Task("", "poet", "Rome").reward(answer, finished) == expected
+    assert demo.Task("", "poet", "Rome").reward(answer, finished) == expected
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "qwen3_moe", "vlm:qwen2_vl", "bert"])

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 
 import grpo_ops
-from grpo_ops.deferred.state import recorded
+from grpo_ops.logits.state import recorded
 from tests.distributed.ranks import on_ranks
 from tests.distributed.training import (
     Reference,

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import grpo_ops
-from grpo_ops.deferred.state import recorded
+from grpo_ops.logits.state import recorded
 from tests.distributed.ranks import device, on_ranks
 from tests.distributed.training import (
     Reference,

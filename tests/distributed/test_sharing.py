@@ -15,8 +15,8 @@ from torch.distributed.tensor.parallel import PrepareModuleInput, parallelize_mo
 from torch.nn.parallel import DistributedDataParallel
 
 import grpo_ops
-from grpo_ops.model.sharing import audit
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.sharing import audit
+from grpo_ops.sharing.running import listening
 from tests import tiny_models
 from tests.distributed import training
 from tests.distributed.ranks import device, on_ranks
@@ -25,7 +25,7 @@ from tests.distributed.training import Batch, Reference, Trainer, assert_trains_
 from tests.sharing import groups
 from tests.sharing import test_known_code as known
 from tests.sharing import test_own_batches as own
-from tests.trainer.alone import logprobs_together
+from tests.step.alone import logprobs_together
 
 pytestmark = pytest.mark.slow
 _batch_of = training.batch_of

@@ -10,8 +10,8 @@ import torch
 import grpo_ops
 from tests.offline import save_checkpoint
 from tests.oracles import assert_near
+from tests.step.alone import take_gradients
 from tests.support import dense_logprobs
-from tests.trainer.alone import take_gradients
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import PrinterCallback
 
 import grpo_ops
-from grpo_ops.integrations import regrouping
+from grpo_ops.integrations import trl as drop_in
 from grpo_ops.integrations.trl import GRPOTrainer
 
 PROMPTS = ["w10 w11", "w20 w21 w22 w23 w24", "w30 w31 w32 w33 w34 w35 w36 w37 w38", "w40", "w50 w51 w52", "w60 w61"]
@@ -85,7 +85,7 @@ def assert_trains_like_trl(model, directory, *, subclass=lambda base: base, shar
     trainer = make_trainer(subclass(GRPOTrainer), model, directory, **settings)
     if share_prefixes is not None:
         grpo_ops.compile(trainer.model, share_prefixes=share_prefixes)
-    with mock.patch.object(regrouping, "regrouped", wraps=regrouping.regrouped) as regrouped:
+    with mock.patch.object(drop_in, "regrouped", wraps=drop_in.regrouped) as regrouped:
         update, logs = train(trainer)
     assert not (regrouped.called and share_prefixes is False)  # so without sharing, every log is compared
     compared = without_means_of_micro_batches if regrouped.called else list

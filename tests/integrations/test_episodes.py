@@ -8,8 +8,8 @@ from torchvision.transforms.functional import to_pil_image
 from grpo_ops.integrations.trl import GRPOTrainer
 from tests.integrations.runs import PROMPTS, assert_trains_like_trl
 from tests.integrations.test_one_batch import assert_same_step, in_training, prepared
+from tests.step.alone import logprobs_alone, rows_for, text_rows
 from tests.tiny_models import IMAGE_TOKEN, VLMS, build
-from tests.trainer.alone import logprobs_alone, rows_for, text_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:grpo_ops. completion_attention_mask")]
 

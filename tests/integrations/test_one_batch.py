@@ -12,7 +12,7 @@ import grpo_ops
 from grpo_ops.integrations.trl import GRPOTrainer
 from tests.integrations.runs import comparable, make_trainer, train
 from tests.observe import ops_called
-from tests.trainer.alone import logprobs_alone, take_gradients, text_rows
+from tests.step.alone import logprobs_alone, take_gradients, text_rows
 
 
 def prepared(rows):

@@ -8,9 +8,8 @@ import trl
 from datasets import Dataset
 
 import grpo_ops
-from grpo_ops.integrations.regrouping import regrouped
-from grpo_ops.integrations.trl import GRPOTrainer
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.integrations.trl import GRPOTrainer, regrouped
+from grpo_ops.sharing.running import listening
 from tests.integrations.runs import assert_trains_like_trl, make_trainer
 
 pytestmark = pytest.mark.slow

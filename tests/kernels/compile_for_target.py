@@ -9,7 +9,7 @@ import torch
 
 from grpo_ops.kernels import first_use
 from grpo_ops.kernels.route import Keep
-from grpo_ops.kernels.triton.block_sizes import candidates
+from grpo_ops.kernels.triton.runtime import candidates
 from grpo_ops.kernels.triton.triton_routes import GemmRoute, RowsRoute
 from profiling.kernel_binaries import FEATURES, TARGETS, compile_launches, empty_block, resources
 from profiling.kernel_resources import binaries

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from grpo_ops.cli import check, main
-from grpo_ops.kernels.attention import blockwise, kernel_choice, sdpa
+from grpo_ops.kernels.attention import blockwise, cuda, kernel_choice
 from grpo_ops.kernels.attention.blockwise import CpuBlocks, SdpaBlocks
+from grpo_ops.kernels.attention.cuda import VarlenFlash
 from grpo_ops.kernels.attention.segments import Attention, Segments
-from grpo_ops.kernels.attention.varlen_flash import VarlenFlash
 from grpo_ops.ops import tree_attention as op
 from grpo_ops.ops.schema import teach_flop_counters
 from tests.flash import flash_on_cpu
@@ -80,7 +80,7 @@ def one_query_at_a_time(query, key, value, paths, counts, scale, window):
 )
 def test_results_and_gradients(kernel, dtype, tree, window, heads, sizes):
     (paths, counts, keys), device = tree, torch.device("cpu") if kernel.name == "cpu" else DEVICE
-    if kernel.name == "flash" and DEVICE.type == "cuda" and not sdpa.has_flash(DEVICE, dtype):
+    if kernel.name == "flash" and DEVICE.type == "cuda" and not cuda.has_flash(DEVICE, dtype):
         pytest.skip("this card has no flash kernel")
     shapes = (sum(counts), heads[0], sizes[0]), (keys, heads[1], sizes[0]), (keys, heads[1], sizes[1])
     exact = [torch.randn(shape).to(dtype).double().requires_grad_() for shape in shapes]
@@ -260,7 +260,7 @@ def test_a_model_s_own_sdpa_gets_neither_cudnn_nor_grouped_heads(monkeypatch):
 
     with FakeTensorMode(), Beneath():
         query, key = (torch.empty(1, heads, 9, 16, device=CUDA) for heads in (4, 2))
-        with sdpa.with_tiled_sdpa(CUDA):
+        with cuda.with_tiled_sdpa(CUDA):
             found = torch.nn.functional.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True)
     assert found == (4, {"is_causal": True}, False)
     assert torch.backends.cuda.cudnn_sdp_enabled()

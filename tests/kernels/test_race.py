@@ -14,11 +14,11 @@ from tests.oracles import assert_near, dense_scores
 from tests.routes import DEVICE
 
 pytest.importorskip("triton")
-from grpo_ops.kernels.triton import block_sizes, fused_gemm, runtime, triton_routes
+from grpo_ops.kernels.triton import fused_gemm, runtime, triton_routes
 from profiling.call_counts import counting
 from profiling.kernel_binaries import TARGETS
 
-CONFIGS = [block_sizes.GemmConfig(64, columns, 16, 4, 2) for columns in (32, 64, 128)]
+CONFIGS = [runtime.GemmConfig(64, columns, 16, 4, 2) for columns in (32, 64, 128)]
 GEMMS, ROWS = [triton_routes.GemmRoute(config) for config in CONFIGS], triton_routes.RowsRoute()
 
 
@@ -155,12 +155,12 @@ def test_the_trial_holds_a_millisecond_of_the_fastest_card_s_work(size, width, m
 @pytest.mark.host_only
 def test_configurations_are_pruned_by_shared_memory():
     small = replace(TARGETS["sm_80"], shared_memory=48 * 1024)
-    assert block_sizes.candidates(small, torch.bfloat16, softcap=False) == [block_sizes.GemmConfig(128, 128, 32, 8, 3)]
+    assert runtime.candidates(small, torch.bfloat16, softcap=False) == [runtime.GemmConfig(128, 128, 32, 8, 3)]
 
 
 def block_shapes():
     targets = [runtime.target_of(DEVICE)] if DEVICE.type == "cuda" else TARGETS.values()
-    found = [config for target in targets for config in block_sizes.candidates(target, torch.bfloat16, softcap=False)]
+    found = [config for target in targets for config in runtime.candidates(target, torch.bfloat16, softcap=False)]
     # Warps and stages mean nothing to the interpreter.
     return dict.fromkeys(replace(config, warps=8, stages=2) if runtime.INTERPRETED else config for config in found)
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 import grpo_ops
 from grpo_ops.cli import demo
-from grpo_ops.cli.demo_task import Task
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.cli.demo import Task
+from grpo_ops.sharing.running import listening
 from tests.oracles import relative_error
 from tests.routes import DEVICE, every_triton_route
 from tests.support import dense_logprobs, score

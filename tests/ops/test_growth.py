@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 import grpo_ops
 from grpo_ops import KernelOptions, LossConfig, defer_logits, selective_log_softmax
-from grpo_ops.ops import support_ids as support_op
+from grpo_ops.ops import gather as support_op
 from tests.observe import cpu_work
 from tests.oracles import assert_near, dense_logits, dense_scores, random_case
 

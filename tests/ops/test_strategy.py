@@ -8,7 +8,7 @@ import torch
 
 import grpo_ops
 from grpo_ops import KernelOptions, LossConfig, defer_logits
-from tests.deferred.test_shared_sweeps import entropy, logged_entropy, logprobs
+from tests.logits.test_shared_sweeps import entropy, logged_entropy, logprobs
 from tests.observe import cpu_work
 from tests.oracles import Case, random_case
 

@@ -1,6 +1,7 @@
 """Imports point one way, and private names of other libraries stay in known places."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -14,17 +15,15 @@ PACKAGE = Path(grpo_ops.__file__).parent
 FILES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own part, and from the parts on earlier lines.
 LAYERS = [
-    {"_torch_internals", "_settings", "_validation", "_measure", "_modes", "_nested", "_randomness", "_stored"},
-    {"_patches"},
+    {"_torch_internals", "_settings", "_validation", "_nested", "_modes", "_measure", "_detours", "_stored"},
+    {"_patches", "_heads"},
     {"distributed"},
     {"kernels", "loss", "losses"},
     {"ops"},
-    {"passes"},
-    {"deferred"},
-    {"api"},
-    {"adapters"},  # within integrations/
+    {"logits"},
+    {"api", "sharing"},
     {"model"},
-    {"trainer"},
+    {"step"},
     {"__init__"},
     {"integrations", "cli"},
     {"__main__"},
@@ -44,14 +43,23 @@ def imported(path):
 def test_imports_point_one_way():
     upward = []
     for path in FILES:
-        own = "adapters" if "adapters" in path.parts else path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for name in imported(path):
             package, part = [*name.split("."), ""][:2]
-            part = "adapters" if name.startswith("grpo_ops.integrations.adapters") else part
             part = part if part in LEVELS else "__init__"
             if package == "grpo_ops" and part != own and LEVELS[part] >= LEVELS[own]:
                 upward.append(f"{path.relative_to(PACKAGE)} imports {name}")
     assert upward == []
+
+
+def test_no_modules_import_each_other():
+    modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in FILES}
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imported(path)} & modules.keys()
+        for module, path in modules.items()
+    }
+    assert "grpo_ops.ops.sweep" in graph["grpo_ops.ops.public"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
 def nodes_of(path):
@@ -85,8 +93,8 @@ def test_private_names_of_other_libraries_are_in_known_places():
     assert {"_schema", "_orig_mod"} <= foreign.pop("_torch_internals.py")
     assert "_CheckpointFrame" in foreign.pop("_patches.py")
     assert foreign.pop("distributed/deepspeed.py") == {"_hp_mapping"}
-    assert foreign.pop("model/sharing/stock.py") == {"_flash_attention_forward"}
-    del foreign["integrations/trl.py"], foreign["integrations/adapters/__init__.py"]
+    assert foreign.pop("sharing/attention.py") == {"_flash_attention_forward"}
+    del foreign["integrations/trl.py"], foreign["model/adapters.py"]
     assert {file: names for file, names in foreign.items() if names} == {}
 
 
@@ -137,10 +145,27 @@ def test_documents_run_and_their_links_lead_somewhere(path, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     text, namespace = path.read_text(), {"__name__": "document"}
     for language, code in re.findall(r"^```(python|py)\n(.*?)^```", text, flags=re.DOTALL | re.MULTILINE):
-        if language == "python" and path.name != "contributing.md":  # tests/passes/test_new_consumer.py runs that
+        if language == "python" and path.name != "contributing.md":  # tests/logits/test_new_consumer.py runs that
             exec(compile(code, str(path), "exec"), namespace)
         else:
             ast.parse(code)
     prose = re.sub(r"^```.*?^```|`[^`]*`", "", text, flags=re.DOTALL | re.MULTILINE)
-    links = [link.split("#")[0] for link in re.findall(r"\]\(([^)]+)\)", prose) if "://" not in link]
-    assert [link for link in links if not (path.parent / link).exists()] == []
+    links = [link for link in re.findall(r"\]\(([^)]+)\)", prose) if "://" not in link]
+    assert [link for link in links if not leads_somewhere(path, link)] == []
+
+
+def leads_somewhere(page, link):
+    file, _, anchor = link.partition("#")
+    target = page.parent / file if file else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text(), flags=re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_files_that_the_contributor_s_guide_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (PACKAGE.parent / "docs" / "contributing.md").read_text())
+    new = {"ops/logprob_ratio.py", "api/ratio.py"}  # of its example
+    assert len(named) > 20
+    missing = [name for name in named if not any((at / name).exists() for at in (PACKAGE, PACKAGE.parent))]
+    assert set(missing) == new

@@ -34,7 +34,7 @@ def patches():
         found.add("sys.meta_path")
     if any(map(is_ours, [*counter.flop_registry.values(), *torch.utils.flop_counter.flop_registry.values()])):
         found.add("FlopCounterMode")
-    steps = sys.modules["grpo_ops.passes.steps"]
+    steps = sys.modules["grpo_ops.logits.passes.steps"]
     if torch._dynamo.trace_rules.is_callable_allowed(steps.linear):
         found.add("allow_in_graph")
     if torch.nn.functional.linear is not zero_linear:

@@ -92,6 +92,7 @@ RELEASED = {
     "compilation.compile": "compile uncompile",
     "compilation.explain": "explain",
     "deferred.defer": "defer_logits",
+    "deferred.tensor": "DeferredLogits",
     "logprobs": "selective_log_softmax",
     "loss": "grpo_loss loss_from_logprobs",
     "tracing": "profile",

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from grpo_ops.deferred.eager import EagerRecorder
+from grpo_ops.logits.eager import EagerRecorder
 from tests import swallowed
 
 

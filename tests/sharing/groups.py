@@ -4,10 +4,10 @@ import torch
 
 import grpo_ops
 from grpo_ops.model.overrides import state_within
-from grpo_ops.model.sharing import attention
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.sharing import attention
+from grpo_ops.sharing.running import listening
 from tests import tiny_models
-from tests.trainer.alone import Rows, logprobs_together, take_gradients
+from tests.step.alone import Rows, logprobs_together, take_gradients
 
 WINDOW = 4
 # The tiny configs have only two layers, and so would leave out those that are not plain attention.

@@ -12,12 +12,12 @@ from transformers import masking_utils
 from transformers.integrations import flash_attention, flex_attention, sdpa_attention
 
 import grpo_ops
-from grpo_ops.model.sharing import attention, probe, stock, tree
-from grpo_ops.trainer import forward
+from grpo_ops.sharing import attention, probe, tree
+from grpo_ops.step import forward
 from profiling.sharing import kept_for_backward
 from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, step, trusted
 from tests.sharing.test_doubts import then
-from tests.trainer.alone import logprobs_alone, logprobs_together
+from tests.step.alone import logprobs_alone, logprobs_together
 
 
 def with_masks(monkeypatch, **overlay):
@@ -77,11 +77,11 @@ def test_patched_attention_is_called(where, monkeypatch):
 
 
 def test_flash_attention_is_not_stock_if_its_kernel_is_patched(monkeypatch):
-    assert stock.stock_attention().keys() == {"sdpa", "flash", "flex"}
+    assert attention.stock_attention().keys() == {"sdpa", "flash", "flex"}
     monkeypatch.setattr(
         flash_attention, "_flash_attention_forward", sharper(flash_attention._flash_attention_forward, 0)
     )
-    assert stock.stock_attention().keys() == {"sdpa", "flex"}
+    assert attention.stock_attention().keys() == {"sdpa", "flex"}
 
 
 def test_changes_after_the_first_call(monkeypatch):

@@ -20,11 +20,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.llama import modeling_llama
 
 import grpo_ops
-from grpo_ops.model.sharing import verdicts
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.sharing import probe
+from grpo_ops.sharing.running import listening
 from tests.sharing.groups import build, form_taken, grouped_rows, step, trusted
 from tests.sharing.test_forms import with_lora
-from tests.trainer.alone import take_gradients
+from tests.step.alone import take_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:grpo_ops. this")
 PROMPT, COMPLETION = 40, 6
@@ -314,7 +314,7 @@ def test_code_that_is_patched_in_after_the_first_call(name, monkeypatch):
     model, batch = build("llama")[0], grouped_rows().batch()
     assert step(model, batch)[2].form == "packed"
     PATCHES[name](model, monkeypatch)
-    monkeypatch.setattr(verdicts, "probe", None)
+    monkeypatch.setattr(probe, "probe", None)
     assert "is custom code" in step(model, batch)[2].why
 
 

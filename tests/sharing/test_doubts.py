@@ -16,11 +16,11 @@ from transformers.integrations.neftune import activate_neftune
 
 import grpo_ops
 from grpo_ops.kernels.attention.segments import Attention
-from grpo_ops.model.sharing import attention, forms, verdicts
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.sharing import attention, forms, probe
+from grpo_ops.sharing.running import listening
 from tests.sharing.groups import assert_same_step, build, force_boxes, form_taken, grouped_rows, step, trusted
 from tests.sharing.test_forms import with_lora
-from tests.trainer.alone import Rows, logprobs_together
+from tests.step.alone import Rows, logprobs_together
 
 
 def llama(**overrides):
@@ -396,8 +396,8 @@ def test_a_table_that_is_built_for_each(key):
 
 
 def test_adapters_that_take_turns_are_probed_once(monkeypatch):
-    probe, runs, model, batch = verdicts.probe, [], with_lora(llama()), grouped_rows().batch()
-    monkeypatch.setattr(verdicts, "probe", lambda *args, **kwargs: runs.append(1) or probe(*args, **kwargs))
+    real, runs, model, batch = probe.probe, [], with_lora(llama()), grouped_rows().batch()
+    monkeypatch.setattr(probe, "probe", lambda *args, **kwargs: runs.append(1) or real(*args, **kwargs))
     for name in "wxyz":
         model.add_adapter(name, model.peft_config["default"])
     for name, is_training in [*itertools.product(model.peft_config, (True, False))] * 2:
@@ -417,8 +417,8 @@ def test_a_mixture_of_experts_on_one_distinct_token():
 
 
 def test_the_probe_runs_again_when_the_model_changes_and_only_then(monkeypatch):
-    probe, runs, model, batch = verdicts.probe, [], trusted(llama()), grouped_rows().batch()
-    monkeypatch.setattr(verdicts, "probe", lambda *args, **kwargs: runs.append(1) or probe(*args, **kwargs))
+    real, runs, model, batch = probe.probe, [], trusted(llama()), grouped_rows().batch()
+    monkeypatch.setattr(probe, "probe", lambda *args, **kwargs: runs.append(1) or real(*args, **kwargs))
     changes = [
         lambda: None,
         lambda: model.set_attn_implementation("eager"),

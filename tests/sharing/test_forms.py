@@ -19,10 +19,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import grpo_ops
 from grpo_ops.model.compile import _decoder_blocks
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.sharing.running import listening
 from tests import tiny_models
 from tests.sharing.groups import assert_same_step, build, force_boxes, form_taken, grouped_rows, rows_with_images, step
-from tests.trainer.alone import Rows, assert_as_if_alone, logprobs_together, take_gradients, text_rows
+from tests.step.alone import Rows, assert_as_if_alone, logprobs_together, take_gradients, text_rows
 
 FORMS = {"mistral": "packed", "lfm2": "token-wise"}
 each_form = pytest.mark.parametrize("model_type", FORMS)

@@ -12,13 +12,13 @@ import torch
 
 import grpo_ops
 from grpo_ops._measure import peak_allocated
-from grpo_ops.model.sharing import audit
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.sharing import audit
+from grpo_ops.sharing.running import listening
 from tests import tiny_models
 from tests.sharing import test_own_batches as own
 from tests.sharing.groups import assert_same_step, build, form_taken, grouped_rows, rows_with_images, step, trusted
 from tests.sharing.test_forms import with_lora
-from tests.trainer.alone import Rows, logprobs_together
+from tests.step.alone import Rows, logprobs_together
 
 pytestmark = pytest.mark.filterwarnings("ignore:grpo_ops. this")
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import grpo_ops
-from grpo_ops.kernels.attention import kernel_choice, sdpa
+from grpo_ops.kernels.attention import cuda, kernel_choice
 from grpo_ops.kernels.attention.blockwise import SdpaBlocks
-from grpo_ops.kernels.attention.varlen_flash import VarlenFlash
-from grpo_ops.model.sharing import attention, probe, trial
+from grpo_ops.kernels.attention.cuda import VarlenFlash
+from grpo_ops.sharing import attention, probe, trial
 from tests.flash import flash_on_cpu
 from tests.routes import DEVICE
 from tests.sharing.groups import build, force_boxes, grouped_rows, step
@@ -24,7 +24,7 @@ def _a_gpu_s_kernels(monkeypatch):
         monkeypatch.setattr(kernel_choice, "candidates", candidates)
         monkeypatch.setattr(probe, "_REPEATS_ON_CPU", probe._REPEATS_ON_DEVICE)
         for module in (attention, trial):
-            monkeypatch.setattr(module, "with_tiled_sdpa", lambda _: sdpa.with_tiled_sdpa(torch.device("cuda")))
+            monkeypatch.setattr(module, "with_tiled_sdpa", lambda _: cuda.with_tiled_sdpa(torch.device("cuda")))
     kernel_choice.choose_kernel.cache_clear()
     yield
     kernel_choice.choose_kernel.cache_clear()

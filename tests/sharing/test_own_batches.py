@@ -9,10 +9,10 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 import grpo_ops
-from grpo_ops.model.sharing.outcome import listening
+from grpo_ops.sharing.running import listening
 from tests.sharing.groups import assert_same_step, build, grouped_rows, rows_with_images
 from tests.sharing.test_forms import with_lora
-from tests.trainer.alone import take_gradients
+from tests.step.alone import take_gradients
 
 
 def padded(rows=None):

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 import grpo_ops
-from grpo_ops.model.sharing.boxes import Boxes
-from grpo_ops.model.sharing.tree import Tree, overlaps
+from grpo_ops.sharing.attention import Boxes
+from grpo_ops.sharing.tree import Tree, overlaps
 from tests.observe import cpu_work
 from tests.sharing.groups import build, grouped_rows
-from tests.trainer.alone import Rows
+from tests.step.alone import Rows
 
 ROWS = st.lists(st.lists(st.integers(0, 2), max_size=40), min_size=1, max_size=9).filter(any)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops import _torch_internals as internals
-from grpo_ops.kernels.attention.sdpa import tiled_sdpa
+from grpo_ops.kernels.attention.cuda import tiled_sdpa
 from grpo_ops.kernels.attention.segments import Attended, Attention, AttentionGradients
 
 _BLOCK = 512  # queries in one call; also the keys in one step of the CPU kernel's online softmax

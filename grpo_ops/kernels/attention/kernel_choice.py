@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from grpo_ops.kernels.attention.blockwise import CpuBlocks, SdpaBlocks
-from grpo_ops.kernels.attention.sdpa import has_flash
+from grpo_ops.kernels.attention.cuda import VarlenFlash, has_flash
 from grpo_ops.kernels.attention.segments import Attention, AttentionGradients, AttentionKernel, Segments
-from grpo_ops.kernels.attention.varlen_flash import VarlenFlash
 from grpo_ops.kernels.first_use import REPORT, MismatchError, fault_in
 
 CHECKED = "output", "d query", "d key", "d value"

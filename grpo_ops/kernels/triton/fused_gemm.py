@@ -3,6 +3,8 @@
 A program sees one block of columns, so it cannot know its rows' maxima. It shifts a row by a guess that all blocks
 share, unless its own maximum is too far from that. `merge` then joins the blocks' sums, and rescales the rare rows
 whose blocks disagree.
+
+Joins the sums of a row's blocks of columns, and brings its stored probabilities to the one shift.
 """
 
 import torch
@@ -13,31 +15,29 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from grpo_ops.kernels.route import Block, Keep, Sums
 from grpo_ops.kernels.triton import runtime
-from grpo_ops.kernels.triton.arguments import (
-    ROW_VECTORS,
-    VARYING,
-    floor_arguments,
-    keep_arguments,
-    row_arguments,
-    tail_arguments,
-)
-from grpo_ops.kernels.triton.block_sizes import GemmConfig
 from grpo_ops.kernels.triton.epilogue import (
     FP16_HEADROOM,
     INTERPRETED,
     KEEP_LOGITS,
     KEEP_PROBABILITIES,
     LOWEST,
+    ROW_VECTORS,
     VANISHING,
+    VARYING,
     exp,
+    floor_arguments,
+    keep_arguments,
     load_floor,
     load_rows,
+    load_tile,
+    row_arguments,
     store_tile,
+    tail_arguments,
     times_slope,
     to_logits,
     without_targets,
 )
-from grpo_ops.kernels.triton.merge import merge
+from grpo_ops.kernels.triton.runtime import GemmConfig
 
 # Sampled tokens are seldom less likely than exp(-20), and a row factor that small leaves room for tiny coefficients.
 _REACH = tl.constexpr(20.0)
@@ -238,3 +238,78 @@ def _descriptors(hidden: Tensor, weight: Tensor, config: GemmConfig) -> tuple[Te
 def _suits_copy_engine(operand: Tensor) -> bool:
     aligned = operand.data_ptr() % 16 == 0 and operand.stride(0) * operand.itemsize % 16 == 0
     return aligned and operand.stride(1) == 1 and operand.stride(0) >= operand.shape[1] and operand.numel() > 0
+
+
+_ROWS, _BLOCKS = (64, 4) if runtime.INTERPRETED else (1, 512)
+_RESCALED_BLOCKS = tl.constexpr(2 if runtime.INTERPRETED else 8)
+
+
+@triton.jit(do_not_specialize=["count", "stored_width"])
+def merge_kernel(
+    partials_ptr: tl.tensor,  # [count, 3, blocks]
+    sums_ptr: tl.tensor,  # [3, count]
+    probabilities_ptr: tl.tensor,  # [count, stride], each block of `BLOCK_WIDTH` columns at its own shift
+    count: tl.tensor,
+    blocks: tl.tensor,
+    stride: tl.tensor,
+    stored_width: tl.tensor,  # 0 if no probabilities were stored
+    BLOCK_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = rows < count
+    shifts_ptrs = partials_ptr + rows[:, None] * 3 * blocks
+
+    highest = tl.full((ROWS, BLOCKS), LOWEST, tl.float32)
+    for first in range(0, blocks, BLOCKS):
+        index = first + tl.arange(0, BLOCKS)[None, :]
+        highest = tl.maximum(highest, tl.load(shifts_ptrs + index, mask=live[:, None] & (index < blocks), other=LOWEST))
+    shift = tl.max(highest, 1)
+
+    totals = tl.full((ROWS, BLOCKS), 0.0, tl.float32)
+    moments = tl.full((ROWS, BLOCKS), 0.0, tl.float32)
+    disagreement = tl.full((ROWS, BLOCKS), 0.0, tl.float32)
+    for first in range(0, blocks, BLOCKS):
+        index = first + tl.arange(0, BLOCKS)[None, :]
+        present = live[:, None] & (index < blocks)
+        gap = tl.maximum(tl.load(shifts_ptrs + index, mask=present, other=LOWEST) - shift[:, None], VANISHING)
+        total = tl.load(shifts_ptrs + blocks + index, mask=present, other=0.0)
+        moment = tl.load(shifts_ptrs + 2 * blocks + index, mask=present, other=0.0)
+        decay = exp(gap)
+        totals += total * decay
+        moments += (moment + total * gap) * decay
+        disagreement -= tl.where(present, gap, 0.0)
+    tl.store(sums_ptr + rows, shift, mask=live)
+    tl.store(sums_ptr + rows + count, tl.sum(totals, 1), mask=live)
+    tl.store(sums_ptr + rows + count + count, tl.sum(moments, 1), mask=live)
+
+    if tl.max(disagreement) > 0:
+        for first in range(0, stored_width, _RESCALED_BLOCKS * BLOCK_WIDTH):
+            columns = first + tl.arange(0, _RESCALED_BLOCKS * BLOCK_WIDTH)
+            index = tl.minimum(columns // BLOCK_WIDTH, blocks - 1)[None, :]
+            decay = exp(tl.load(shifts_ptrs + index, mask=live[:, None], other=LOWEST) - shift[:, None])
+            stored = load_tile(probabilities_ptr + rows * stride, live, columns, stride)
+            store_tile(probabilities_ptr + rows * stride, live, columns, stride, stored * decay)
+
+
+def merge(partials: Tensor, probabilities: Tensor, stride: int, block_width: int, *, stored: bool) -> Sums:
+    count, _, blocks = partials.shape
+    sums = torch.empty((3, count), dtype=torch.float32, device=partials.device)
+    runtime.launch(
+        merge_kernel,
+        triton.cdiv(count, _ROWS),
+        partials.device,
+        partials,
+        sums,
+        probabilities,
+        count,
+        blocks,
+        stride,
+        stride if stored else 0,
+        BLOCK_WIDTH=block_width,
+        ROWS=_ROWS,
+        BLOCKS=_BLOCKS,
+        num_warps=4,
+    )
+    return Sums(*sums)

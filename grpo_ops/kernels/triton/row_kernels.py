@@ -7,25 +7,23 @@ from torch import Tensor
 
 from grpo_ops.kernels.route import Block, Keep, Sums
 from grpo_ops.kernels.triton import runtime
-from grpo_ops.kernels.triton.arguments import (
-    ROW_VECTORS,
-    VARYING,
-    floor_arguments,
-    keep_arguments,
-    row_arguments,
-    tail_arguments,
-)
 from grpo_ops.kernels.triton.epilogue import (
     FP16_HEADROOM,
     KEEP_LOGITS,
     KEEP_PROBABILITIES,
+    ROW_VECTORS,
     VANISHING,
+    VARYING,
     exp,
+    floor_arguments,
+    keep_arguments,
     load_floor,
     load_rows,
     load_tile,
+    row_arguments,
     row_starts,
     store_tile,
+    tail_arguments,
     times_slope,
     to_logits,
     without_targets,

@@ -1,4 +1,7 @@
-"""What the kernels run on, and how they are launched."""
+"""What the kernels run on, and how they are launched.
+
+The block sizes that the GEMM may use on each kind of device.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -41,3 +44,54 @@ def _without_float_warnings() -> Any:
     import numpy  # the interpreter's own dependency
 
     return numpy.errstate(all="ignore")
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    rows: int
+    columns: int
+    depth: int  # hidden entries per step
+    warps: int
+    stages: int
+    copy_engine: bool = False  # load through TMA wherever the operands' alignment allows
+
+    def __str__(self) -> str:
+        loads = ", TMA" if self.copy_engine else ""
+        return f"{self.rows}x{self.columns}x{self.depth}, {self.warps} warps, {self.stages} stages{loads}"
+
+
+_WITHOUT_TENSOR_CORES = GemmConfig(64, 64, 16, 8, 2)
+_AMPERE = GemmConfig(128, 256, 64, 8, 3), GemmConfig(128, 128, 64, 8, 4), GemmConfig(128, 128, 32, 8, 3)
+_HOPPER = (
+    GemmConfig(128, 256, 64, 8, 4, copy_engine=True),
+    GemmConfig(128, 256, 64, 8, 3),
+    GemmConfig(128, 128, 64, 8, 5, copy_engine=True),
+)
+_BLACKWELL = GemmConfig(128, 128, 128, 8, 3, copy_engine=True), GemmConfig(128, 128, 64, 8, 5, copy_engine=True)
+_AMD = GemmConfig(128, 256, 64, 8, 2), GemmConfig(128, 128, 64, 4, 2)
+
+
+def candidates(target: Target, dtype: torch.dtype, *, softcap: bool) -> list[GemmConfig]:
+    """Those that fit the target. The first is used wherever nothing is timed."""
+    configs: tuple[GemmConfig, ...]
+    if target.backend == "interpreter":  # its cost is per step, whatever the size of a block
+        return [_HOPPER[0]]
+    if dtype == torch.float32 or (isinstance(target.arch, int) and target.arch < 80):
+        return [_WITHOUT_TENSOR_CORES]
+    if not isinstance(target.arch, int):
+        configs = _AMD
+    elif 100 <= target.arch < 120:
+        configs = _BLACKWELL
+    else:
+        configs = _HOPPER if target.arch == 90 else _AMPERE
+        # The widest blocks have no registers left for a tanh, and on sm_120 they spill even without one.
+        if target.arch >= 120 or softcap:
+            configs = tuple(config for config in configs if config.columns <= 128)
+    return [config for config in configs if _shared_memory(config, target, dtype) <= target.shared_memory]
+
+
+def _shared_memory(config: GemmConfig, target: Target, dtype: torch.dtype) -> int:
+    # Tensor cores that read registers, not shared memory, keep one stage there.
+    reads_shared = isinstance(target.arch, int) and 90 <= target.arch < 120
+    buffers = config.stages if reads_shared else config.stages - 1
+    return (config.rows + config.columns) * config.depth * dtype.itemsize * buffers

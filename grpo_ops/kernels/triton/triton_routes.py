@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpo_ops.kernels.dense_rows import DenseRows
 from grpo_ops.kernels.gemms import multiplies_into_fp32
-from grpo_ops.kernels.head import Head, Rows
+from grpo_ops.kernels.head import DenseRows, Head, Rows
 from grpo_ops.kernels.route import Block, Keep, Route, Sums
 from grpo_ops.kernels.triton import fused_gemm, runtime
-from grpo_ops.kernels.triton.block_sizes import GemmConfig, candidates
 from grpo_ops.kernels.triton.row_kernels import differentiate, reduce
+from grpo_ops.kernels.triton.runtime import GemmConfig, candidates
 from grpo_ops.kernels.workspace import Workspace
 
 

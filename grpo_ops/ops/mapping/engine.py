@@ -1,4 +1,7 @@
-"""The two levels: each head's GEMM on a large chunk, and the body with its gradient on blocks that stay in cache."""
+"""The two levels: each head's GEMM on a large chunk, and the body with its gradient on blocks that stay in cache.
+
+Keeps a body's autograd graph apart from the caller's.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,18 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._modes import without_autocast
-from grpo_ops._randomness import RandomState
-from grpo_ops._torch_internals import share_memory
+from grpo_ops._modes import RandomState, without_autocast
+from grpo_ops._torch_internals import above_autograd, saved_tensor_hooks, share_memory
+from grpo_ops.kernels.gemms import PHASE_PREFIX, labelled
 from grpo_ops.kernels.head import accumulator_dtype
-from grpo_ops.kernels.phases import PHASE_PREFIX, labelled
 from grpo_ops.kernels.plan import KEPT_SHARE, workspace_bytes
 from grpo_ops.kernels.workspace import even_slices
 from grpo_ops.ops.mapping import fusion, user_code
 from grpo_ops.ops.mapping.definition import LinearHead, Strategy, as_tuple, only_number
-from grpo_ops.ops.mapping.heads import LinearMultiplier, OwnMultiplier, shape_of_products
-from grpo_ops.ops.mapping.isolation import own_autograd
-from grpo_ops.ops.mapping.operands import Operands
+from grpo_ops.ops.mapping.operands import LinearMultiplier, Operands, OwnMultiplier, shape_of_products
 
 _CPU_CHUNK, _DEVICE_CHUNK = 256, 4096  # rows. Any more hardly speed a GEMM up.
 _CPU_BLOCK = 2**18 + 2**16  # elements, of which a few tensors fit the cache
@@ -251,3 +251,11 @@ def _store(buffer: Tensor, gradient: Tensor | None) -> None:
         torch.ops.aten.hardshrink.out(gradient, torch.finfo(buffer.dtype).tiny, out=buffer)
     else:
         buffer.copy_(gradient)
+
+
+@contextlib.contextmanager
+def own_autograd() -> Iterator[None]:
+    """For graphs that are made and used up within the block, even in an op's kernel or in a checkpoint."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with above_autograd(), contextlib.nullcontext() if saved_tensor_hooks() is None else hooks:
+        yield

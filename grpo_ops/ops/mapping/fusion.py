@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_ops._randomness import RandomState
+from grpo_ops._modes import RandomState
 from grpo_ops.ops.mapping.definition import RowMap, as_tuple
 from grpo_ops.ops.mapping.user_code import UserFunction
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from grpo_ops._randomness import RandomState
+from grpo_ops._modes import RandomState
 from grpo_ops.kernels.head import accumulator_dtype
 
 

@@ -1,0 +1,261 @@
+"""The recorder for Dynamo's graphs: shapes come from fake tensors, and consumers become nodes.
+
+What a node of Dynamo's graph reads and writes, found by running it on fake tensors.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from grpo_ops import _torch_internals as internals
+from grpo_ops._nested import map_nested, nested_leaves
+from grpo_ops.logits.passes.consumers import hollow_like
+from grpo_ops.logits.passes.graph import Expression, emit, flatten, identity
+from grpo_ops.logits.passes.rewrite import program_for
+from grpo_ops.logits.recorder import Logits, Recorder, Storage, Unsupported
+from grpo_ops.logits.taken import Taken
+from grpo_ops.ops import public
+from grpo_ops.ops.mapping.run import register, run_registered, run_row_map
+
+_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def fresh(results: Any) -> Any:
+    """Copies, because consumers that share a sweep must not share memory."""
+    return map_nested(results, lambda result: result.clone() if isinstance(result, Tensor) else result)
+
+
+class DynamoRecorder(Recorder):
+    """Rules see example values. This class knows which node each of them stands for."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph, self.grad_enabled = graph, torch.is_grad_enabled()
+        self.outer_grad_modes: list[bool] = []  # around each inference mode that the graph has entered
+        self.has_head = self.runs_at_once = False
+        self.redundant_if_built = 0  # counts the calls that would compute built logits again, with other bits
+        self.added: list[fx.Node] = []
+        self.captured: list[Tensor] = []  # a write to one of these makes expressions out of date
+        self.outdated: set[Storage] = set()
+        self._nodes: dict[int, fx.Node] = {}
+        self._reusable: dict[Hashable, fx.Node] = {}
+
+    def example_of(self, node: fx.Node) -> Any:
+        if "example_value" not in node.meta:
+            raise Unsupported("one of its arguments is not a tensor or a number")
+        self._nodes[id(node.meta["example_value"])] = node
+        return node.meta["example_value"]
+
+    def node_of(self, example: Any) -> Any:
+        if id(example) in self._nodes and isinstance(example, (*_SYMBOLIC, tuple)):
+            return self._nodes[id(example)]
+        if isinstance(example, torch.SymInt):  # as from within a decomposition
+            return self._size_node(example.node.expr)
+        if isinstance(example, _SYMBOLIC):
+            raise Unsupported("it needs a size that the graph does not hold")
+        return example
+
+    def _size_node(self, size: Any) -> Any:
+        """For sums and products of the sizes that the graph takes."""
+        if size.is_Integer:
+            return int(size)
+        for node in self.graph.find_nodes(op="placeholder"):
+            if isinstance(example := node.meta.get("example_value"), torch.SymInt) and example.node.expr == size:
+                return node
+        if not (size.is_Add or size.is_Mul):
+            raise Unsupported("it needs a size that the graph does not hold")
+        function, parts = operator.add if size.is_Add else operator.mul, map(self._size_node, size.args)
+        return functools.reduce(lambda *pair: self._add(function, pair), parts)
+
+    def forget(self) -> None:
+        self.captured.clear()
+        self._reusable.clear()
+
+    def example(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def capture(self, value: Any, *, keep: bool) -> Any:
+        tensors = [leaf for leaf in nested_leaves(value) if isinstance(leaf, Tensor)]
+        if keep and tensors and True in self.outer_grad_modes:
+            raise Unsupported("autograd could not save its operand later, which was made in inference mode")
+        self.captured += tensors
+        return map_nested(value, self.node_of)
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        # A consumer's several results have one node.
+        nodes = (self.node_of(arg) if id(arg) in self._nodes else map_nested(arg, self.node_of) for arg in args)
+        result = self.example_of(self._add(function, tuple(nodes)))
+        if isinstance(result, tuple):
+            parts = [self._add(_part, (self.node_of(result), number)) for number in range(len(result))]
+            return tuple(self.example_of(part) for part in parts)
+        return result
+
+    def evaluate(self, expression: Expression) -> Any:
+        result = self._taken.evaluate(expression, self._consume)
+        return self.example_of(result if expression.step.function is hollow_like else self._add(fresh, (result,)))
+
+    @property
+    def _taken(self) -> Taken:
+        return Taken(lambda function, *args: self._add(function, args))
+
+    def _consume(self, expression: Expression) -> fx.Node:
+        structure, inputs = flatten(expression)
+        program = program_for(structure)
+        if program.refusal is not None and not self.has_head:
+            raise Unsupported(program.refusal)
+        return program.run(inputs, lambda node, args, _: self._reuse(node.target, args))
+
+    def materialise(self, logits: Logits) -> fx.Node | None:
+        """None if that would take a loop over chunks."""
+        expression = self._operand(logits)
+        if any(node.target is run_row_map for node in program_for(flatten(expression)[0]).run.graph.nodes):
+            return None
+        return self._taken.evaluate(expression, self._build)
+
+    def _build(self, expression: Expression) -> fx.Node:
+        structure, inputs = flatten(expression)
+        return program_for(structure).run(inputs, lambda node, args, _: self._add(node.target, args))
+
+    def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any, result: Logits) -> None:
+        """The view becomes a tensor of its own. Its former relatives are left to the original nodes."""
+        self.outdated.add(view.storage)
+        view.storage, view.views = replace(result.storage, like=view.like), ()
+
+    def _reuse(self, function: Any, args: tuple[Any, ...]) -> fx.Node:
+        """One node for equal calls. What was computed under no_grad serves only no_grad."""
+        self.redundant_if_built += function in (run_row_map, public.linear_gather.overload)
+        if function is run_row_map:
+            function, args = run_registered, _registered(*args)
+        wanted = function, identity(args)
+        keys = [wanted]
+        if function is public.linear_statistics.overload:  # any sweep of the same rows has their entropy and logsumexp
+            named = public.linear_statistics.signature.name(args)
+            keys.append((function, identity(list((named | {"tokens": None, "with_jacobian": None}).values()))))
+            wanted = keys[-1] if named["tokens"] is None else wanted
+        for grad_enabled in (True, self.grad_enabled):
+            if (wanted, grad_enabled) in self._reusable:
+                return self._reusable[wanted, grad_enabled]
+        node = self._add(function, args)
+        self._reusable.update({(key, self.grad_enabled): node for key in keys})
+        return node
+
+    def _add(self, function: Callable[..., Any], args: tuple[Any, ...]) -> fx.Node:
+        examples = map_nested(args, lambda arg: arg.meta["example_value"] if isinstance(arg, fx.Node) else arg)
+        with torch.set_grad_enabled(self.grad_enabled):
+            example = function(*examples)
+        node = emit(self.graph, function, *args)
+        if isinstance(node, fx.Node):
+            node.meta["example_value"] = example
+            self.added.append(node)
+        return node
+
+
+def _registered(row_map: Any, mask: Any, reduction: str, *inputs: Any) -> tuple[Any, ...]:
+    examples = map_nested(inputs, lambda arg: arg.meta["example_value"] if isinstance(arg, fx.Node) else arg)
+    tensors = [node for node, example in zip(inputs, examples, strict=True) if isinstance(example, Tensor)]
+    plain = [example for example in examples if not isinstance(example, Tensor)]
+    if any(
+        isinstance(leaf, Tensor) or has_free_unbacked_symbols([leaf] * isinstance(leaf, _SYMBOLIC))
+        for leaf in nested_leaves(plain)
+    ):
+        raise Unsupported("one of its settings is known only when it runs")
+    return register(row_map, examples), mask, reduction, *tensors
+
+
+def with_nodes(logits: Logits, replacement: Callable[[fx.Node], fx.Node], copies: dict[Any, Any]) -> Logits:
+    """`logits`, made from other nodes. What calls with the same `copies` share, their results share."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Expression) and value not in copies:
+            copies[value] = replace(value, args=map_nested(value.args, visit))
+        elif isinstance(value, Storage) and value not in copies:
+            copies[value] = replace(value, expression=visit(value.expression), shortcut=None, members=None)
+        if isinstance(value, (Expression, Storage)):
+            return copies[value]
+        return replacement(value) if isinstance(value, fx.Node) else value
+
+    return replace(logits, storage=visit(logits.storage), views=map_nested(logits.views, visit))
+
+
+def _part(results: tuple[Any, ...], number: int) -> Any:
+    return results[number]
+
+
+_SIZES = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, torch.ops.aten.sym_size.int)
+
+
+def function_of(node: fx.Node) -> Any:
+    if node.op == "call_method":
+        return getattr(Tensor, str(node.target), None)
+    return node.target if node.op == "call_function" else None
+
+
+def arguments_of(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """With `inplace` by name, as an override of `__torch_function__` gets it."""
+    function = function_of(node)
+    names = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
+    cut = names.index("inplace") if "inplace" in names else len(node.args)
+    return node.args[:cut], dict(zip(names[cut:], node.args[cut:], strict=False)) | dict(node.kwargs)
+
+
+def examples_of(nodes: Any) -> list[Tensor]:
+    examples = [node.meta.get("example_value") for node in nested_leaves(nodes) if isinstance(node, fx.Node)]
+    return [example for example in nested_leaves(examples) if isinstance(example, Tensor)]
+
+
+def overlap(first: list[Tensor], second: list[Tensor]) -> bool:
+    return any(internals.share_memory(one, other) for one in first for other in second)
+
+
+def reads_size(node: fx.Node) -> bool:
+    return function_of(node) in _SIZES
+
+
+def reads_no_values(node: fx.Node, source: fx.Node) -> bool:
+    name = getattr(function_of(node), "__name__", "")
+    is_template = name.startswith("new_") or (name.endswith("_like") and getattr(torch, name, None) is node.target)
+    return reads_size(node) or (is_template and node.args[:1] == (source,) and source not in node.args[1:])
+
+
+def regions_of(module: fx.GraphModule, node: fx.Node) -> list[fx.GraphModule]:
+    """A checkpoint, a branch or an autograd function runs graphs of its own."""
+    held = [operator.attrgetter(str(each.target))(module) for each in node.all_input_nodes if each.op == "get_attr"]
+    return [each for each in held if isinstance(each, fx.GraphModule)] if internals.hides_code(node.target) else []
+
+
+def may_write(module: fx.GraphModule, node: fx.Node, watched: list[Tensor]) -> bool:
+    """Whether it may write to the memory of any of `watched`. If in doubt, it does."""
+    function, given = function_of(node), examples_of(node.all_input_nodes)
+    if function is None or not (given := [tensor for tensor in given if overlap([tensor], watched)]):
+        return False
+    if regions := regions_of(module, node):
+        # A region's own inputs need not be the same fake tensors.
+        inner = [examples_of(list(region.graph.find_nodes(op="placeholder"))) for region in regions]
+        pairs = zip(regions, inner, strict=True)
+        return any(may_write(region, each, own) for region, own in pairs for each in region.graph.nodes)
+    if internals.hides_code(function) or internals.mutates_arguments(function):
+        return True
+    copies: dict[int, Tensor] = {}
+    written: list[Any] = []
+
+    def stand_in(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return copies.setdefault(id(value), value.new_empty_strided(value.shape, value.stride()))
+
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            examples = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["example_value"])
+            args, kwargs = map_nested(examples, stand_in)
+            with internals.noting_writes(written):
+                function(*args, **kwargs)
+    except (RuntimeError, TypeError, ValueError, LookupError):
+        return True
+    targets = [each for each in nested_leaves(written) if isinstance(each, Tensor)]
+    return overlap(targets, [copies[id(tensor)] for tensor in given])

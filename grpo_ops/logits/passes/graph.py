@@ -1,0 +1,229 @@
+"""Immutable expressions over logits, and their FX graphs.
+
+The one table of what the pass can rewrite: the steps that `fold` knows, and the consumers that `consumers` knows.
+"""
+
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from grpo_ops._nested import map_nested
+from grpo_ops.ops.schema import Op, Signature
+
+
+class _Label(enum.Enum):
+    __hash__ = object.__hash__  # an enum's own is Python, and each recorded call hashes many
+
+
+class Kind(_Label):
+    ROWWISE = enum.auto()  # each row of the result depends on that row of the operands alone
+    SELECTION = enum.auto()  # picks or rearranges rows
+    VIEW = enum.auto()  # any other view; the vocabulary is no longer known to be the last dimension
+    CONSUMER = enum.auto()  # row-wise, with a result that is small enough to compute
+
+
+class Role(_Label):
+    """What an argument is to the rows."""
+
+    LOGITS = enum.auto()
+    ROW = enum.auto()  # a tensor that differs between rows
+    ROW_FACTOR = enum.auto()  # the same, with one number per row and no gradient
+    TABLE = enum.auto()  # a tensor as wide as the logits, which some of their rows share, such as [B, 1, V]
+    COLUMN = enum.auto()  # a [V] tensor
+    SCALAR = enum.auto()  # a 0-d tensor with no gradient
+    FACTOR = enum.auto()  # a finite number other than 0
+    SHARED = enum.auto()  # anything else that is the same for all rows
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that the pass may know about an operation. Sizes and numbers are left out: one graph serves all batches."""
+
+    function: Callable[..., Any]
+    kind: Kind
+    roles: tuple[Role, ...]
+    dtype: torch.dtype | None  # of the result
+    width: int = 0  # the size of the last dimension, where it is known
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.removesuffix(".default").strip("_")
+
+
+def is_narrow(width: int, vocabulary_size: int) -> bool:
+    """Whether this many columns are a selection, like those that `gather` takes, and no longer the logits."""
+    return width <= max(1, vocabulary_size // 4)
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    step: Step
+    args: tuple[Any, ...]
+    tracked: bool  # whether gradients could flow from it
+    depth: int
+    taken: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # the notes of `Taken`
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    number: int
+
+
+_input, _result = functools.cache(Input), functools.cache(Result)  # one of each, which then compares by identity
+
+
+Structure = tuple[tuple[Step, tuple[Hashable, ...]], ...]  # steps in order; arguments are Inputs, Results or constants
+_CONSTANTS = (type(None), bool, str, torch.dtype, torch.memory_format)
+
+
+class _Flattener:
+    """Equal steps on equal arguments become one, which is how the pass sees that two branches share their logits."""
+
+    def __init__(self) -> None:
+        self.steps: dict[tuple[Step, tuple[Hashable, ...]], Result] = {}
+        self.inputs: list[Any] = []
+        self._seen: dict[Hashable, Input | Result] = {}
+
+    def visit(self, value: Any) -> Hashable:
+        """Of anything but a constant."""
+        is_expression = type(value) is Expression
+        key = id(value) if is_expression or isinstance(value, torch.Tensor) else identity(value)
+        if (found := self._seen.get(key)) is not None:
+            return found
+        if is_expression:
+            entry = value.step, tuple([arg if isinstance(arg, _CONSTANTS) else self.visit(arg) for arg in value.args])
+            found = self.steps.setdefault(entry, _result(len(self.steps)))
+        else:
+            found = _input(len(self.inputs))
+            self.inputs.append(value)
+        self._seen[key] = found
+        return found
+
+
+def identity(value: Any) -> Any:
+    """Equal for arguments that are interchangeable."""
+    if value is None or type(value) is int:
+        return int, value
+    if isinstance(value, (tuple, list)):
+        return isinstance(value, tuple), *map(identity, value)
+    if isinstance(value, slice):
+        return slice, identity(value.start), identity(value.stop), identity(value.step)
+    return (type(value), repr(value)) if isinstance(value, (int, float, *_CONSTANTS)) else id(value)
+
+
+def flatten(expression: Expression) -> tuple[Structure, list[Any]]:
+    """The expression's structure, and the tensors, sizes and numbers that it runs on."""
+    flattener = _Flattener()
+    flattener.visit(expression)
+    return tuple(flattener.steps), flattener.inputs
+
+
+def to_graph(structure: Structure, constants: Sequence[Any] | None = None) -> fx.Graph:
+    """An FX graph with one placeholder per input. Given `constants`, it shows those that are not tensors in place."""
+    graph = fx.Graph()
+    values: dict[Hashable, Any] = {}
+    for step, args in structure:
+        names = names_of(step.function)
+        for position, arg in enumerate(args):
+            if isinstance(arg, Input) and arg not in values:
+                if constants is not None and isinstance(constants[arg.number], (int, float, tuple, slice)):
+                    values[arg] = constants[arg.number]
+                    continue
+                values[arg] = graph.placeholder(names[position] if position < len(names) else "operand")
+                values[arg].meta["input"] = arg.number
+    for number, (step, args) in enumerate(structure):
+        resolved: Any = tuple(values[arg] if isinstance(arg, (Input, Result)) else arg for arg in args)
+        node = values[_result(number)] = graph.create_node("call_function", step.function, resolved, name=step.name)
+        node.meta["step"] = step
+    graph.output(node)
+    return graph
+
+
+def emit(graph: fx.Graph, function: Callable[..., Any], *args: Any) -> Any:
+    """Adds a call to the graph, or makes it now if every argument is a number."""
+    if all(isinstance(arg, (int, float)) for arg in args):
+        return function(*args)
+    name = function.__name__.removesuffix(".default").strip("_")
+    return graph.create_node("call_function", function, args, name=name)
+
+
+class Runnable:
+    """Runs a graph, dropping each value after its last use. A GraphModule would generate and retain source code."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self._nodes = list(graph.nodes)
+        last_user = {used: node for node in self._nodes for used in node.all_input_nodes if used.op != "placeholder"}
+        self._expiring = {node: [used for used, user in last_user.items() if user is node] for node in self._nodes}
+
+    def __call__(self, inputs: Sequence[Any], call: Callable[..., Any] | None = None) -> Any:
+        """`call(node, args, resolve)`, if given, runs each node in place of its target."""
+        values: dict[fx.Node, Any] = {}
+
+        def resolve(value: Any) -> Any:
+            return substitute(value, values)
+
+        for node in self._nodes:
+            if node.op == "placeholder":
+                values[node] = inputs[node.meta["input"]]
+            elif node.op == "call_function":
+                target: Any = node.target
+                values[node] = target(*resolve(node.args)) if call is None else call(node, resolve(node.args), resolve)
+                for used in self._expiring[node]:
+                    del values[used]
+        return resolve(self._nodes[-1].args[0])
+
+
+def substitute(value: Any, values: dict[fx.Node, Any]) -> Any:
+    return map_nested(value, lambda leaf: values[leaf] if isinstance(leaf, fx.Node) else leaf)
+
+
+Rewrite = Callable[..., Any]  # takes the new graph, the term, and then the term's operands
+
+
+@dataclass(frozen=True)
+class Declaration:
+    rewrite: Rewrite
+    names: tuple[str, ...]  # of the function's arguments, where it is one of ours
+    rows: Collection[str] = ()  # a consumer's arguments that have an entry for each row of the logits
+    fused: Op[..., Any] | None = None  # for an op on logits: the same on heads
+    on_chunks: Signature | None = None  # what runs on each chunk if the tail does not fold; by default, the function
+    finish: Signature | None = None  # what then runs on all chunks' results
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        defaults = {} if self.fused is None else self.fused.signature.defaults
+        return {name: value for name, value in defaults.items() if name in self.names}
+
+
+DECLARED: dict[Any, Declaration] = {}
+
+
+def rewrites(*functions: Any, rows: Collection[str] = ()) -> Callable[[Rewrite], Rewrite]:
+    def declare(rewrite: Rewrite) -> Rewrite:
+        for function in functions:
+            parameters = inspect.signature(function).parameters.values() if inspect.isfunction(function) else ()
+            names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+            DECLARED[function] = Declaration(rewrite, names, rows)
+        return rewrite
+
+    return declare
+
+
+def names_of(function: Any) -> tuple[str, ...]:
+    return DECLARED[function].names if function in DECLARED else ()
+
+
+def is_fused_op(function: Any) -> bool:
+    return function in DECLARED and DECLARED[function].fused is not None

@@ -1,0 +1,180 @@
+"""Runs a model's trunk in the packed or the token-wise form. Outside the trunk, everything has its ordinary shape.
+
+The token-wise form: the ordinary batch, with linear layers and MLPs run on its distinct tokens alone.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops._detours import Detour, detoured
+from grpo_ops._torch_internals import untraced, without_dynamo
+from grpo_ops.sharing.attention import Packing
+from grpo_ops.sharing.call import by_name
+from grpo_ops.sharing.running import CannotShare, SharedPass, entered, thread
+from grpo_ops.sharing.tree import Tree, take
+
+Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # gets `forward` and its arguments
+_handlers: ContextVar[dict[nn.Module, Handler] | None] = ContextVar("grpo_ops_handlers", default=None)
+
+
+class _Handled(Detour):
+    @untraced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        handler = (_handlers.get() or {}).get(self.module)
+        return self.forward(*args, **kwargs) if handler is None else handler(self.forward, args, kwargs)
+
+
+@contextlib.contextmanager
+def handled(handlers: dict[nn.Module, Handler]) -> Iterator[None]:
+    """Calls of each module in this thread go to its handler, after the module's hooks."""
+    token = _handlers.set((_handlers.get() or {}) | handlers)
+    try:
+        with detoured(handlers, _Handled):
+            yield
+    finally:
+        _handlers.reset(token)
+
+
+@untraced
+def pass_on(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+@untraced
+def run_with(handlers: dict[nn.Module, Handler], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        _enter(stack, handled(handlers))
+        return forward(*args, **kwargs)
+
+
+@without_dynamo
+def _enter(stack: contextlib.ExitStack, context: contextlib.AbstractContextManager[None]) -> None:
+    stack.enter_context(context)
+
+
+def is_handled(module: nn.Module) -> bool:
+    return module in (_handlers.get() or ())
+
+
+@untraced
+def run_packed(
+    trunk: nn.Module, tree: Tree, packing: Packing | None, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """The trunk gets one row of the distinct tokens. Without `packing`, it attends as in any row."""
+    with contextlib.ExitStack() as stack:
+        output = forward(**_enter_packed(stack, tree, packing, by_name(trunk, args, kwargs)))
+    if packing is not None and not packing.was_used:
+        raise CannotShare("its attention does not go through transformers' interface")
+    return _spread_output(output, tree, is_packed=True)
+
+
+@without_dynamo
+def _enter_packed(
+    stack: contextlib.ExitStack, tree: Tree, packing: Packing | None, inputs: dict[str, Any]
+) -> dict[str, Any]:
+    ids, positions = inputs.pop("input_ids"), inputs.pop("position_ids", None)
+    mask = inputs.pop("attention_mask", None)
+    if others := [name for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim]:
+        raise CannotShare(f"its trunk takes {others[0]}")
+    if positions is not None and positions.ndim != 2:
+        raise CannotShare("its positions have several dimensions")
+    source = tree.source.to(ids.device)[None]
+    every = (torch.arange(tree.width, device=ids.device) if positions is None else positions).expand_as(ids)
+    positions = every.flatten()[source]
+    if mask is not None:  # see `ModelCall.tree`
+        positions = positions.where(mask.to(ids.device).flatten()[source] != 0, every.max())
+    # Without a mask, transformers would read the positions as the ends of sequences.
+    ours = {"input_ids": ids.flatten()[source], "position_ids": positions, "attention_mask": torch.ones_like(source)}
+    if packing is not None:
+        stack.enter_context(entered(packing))
+        stack.enter_context(packing.around_trunk())
+    return inputs | ours | {"use_cache": False}
+
+
+@untraced
+def run_token_wise(
+    blocks: Sequence[nn.Module], tree: Tree, has_head: bool, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        _enter_token_wise(stack, blocks, tree)
+        output = forward(*args, **kwargs)
+    return output if has_head else _spread_output(output, tree)
+
+
+@without_dynamo
+def _enter_token_wise(stack: contextlib.ExitStack, blocks: Sequence[nn.Module], tree: Tree) -> None:
+    stack.enter_context(entered(TokenWise(blocks, tree)))
+
+
+@without_dynamo
+def _spread_output(output: Any, tree: Tree, *, is_packed: bool = False) -> Any:
+    """Hidden states and router logits, so that a balancing loss counts a prompt once for each of its rows."""
+    return _spread_within(output, tree, is_packed, {})
+
+
+def _spread_within(value: Any, tree: Tree, is_packed: bool, done: dict[int, Tensor]) -> Any:
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        for name in list(value):
+            value[name] = _spread_within(value[name], tree, is_packed, done)
+    elif type(value) in (tuple, list):
+        return type(value)(_spread_within(each, tree, is_packed, done) for each in value)
+    elif isinstance(value, Tensor) and _is_per_token(value, tree.count, is_packed):
+        if id(value) not in done:  # the last hidden states are there twice
+            done[id(value)] = spread(value, tree.index)
+        return done[id(value)]
+    elif is_packed and isinstance(value, Tensor) and value.shape[1:3] == (1, tree.count):  # a stack of streams
+        return torch.stack([spread(stream, tree.index) for stream in value])
+    elif is_packed and isinstance(value, Tensor) and value.is_floating_point():
+        raise CannotShare(f"its trunk returns a tensor of shape {list(value.shape)}, which has no row per token")
+    return value
+
+
+def _is_per_token(values: Tensor, count: int, is_packed: bool) -> bool:
+    is_flat = values.ndim == 2 and len(values) == count
+    return is_flat or (values.shape[:2] == (1, count) and (is_packed or values.ndim > 2))
+
+
+class TokenWise(SharedPass):
+    def __init__(self, blocks: Sequence[nn.Module], tree: Tree) -> None:
+        self.blocks, self.source, self.index = blocks, tree.source, tree.index
+
+    def installed(self) -> contextlib.AbstractContextManager[Any]:
+        return detoured(self.blocks, _OnDistinctTokens)
+
+
+def is_one_input(args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int]) -> bool:
+    """Whether a call gives a module vectors for a batch of this shape, and nothing else that could differ by token."""
+    if not args or type(args[0]) is not Tensor or args[0].ndim < 3:
+        return False
+    is_alone = all(each is None or isinstance(each, (bool, int, float, str)) for each in (*args[1:], *kwargs.values()))
+    return is_alone and args[0].shape[0] == shape[0] and args[0].shape[1] == shape[1]
+
+
+class _OnDistinctTokens(Detour):
+    """Dynamo traces this without a break, and reads the tree as two more inputs."""
+
+    @property
+    def as_forward(self) -> Any:
+        return self.run  # Dynamo tells objects apart by identity, and methods by their code
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        current = thread.current
+        if not isinstance(current, TokenWise) or not is_one_input(args, kwargs, current.index.shape):
+            return self.forward(*args, **kwargs)
+        distinct = args[0].flatten(0, 1).index_select(0, current.source.to(args[0].device))
+        output = self.forward(distinct[None], *args[1:], **kwargs)
+        if isinstance(output, tuple):
+            return tuple(each if each is None else spread(each, current.index) for each in output)
+        return spread(output, current.index)
+
+
+def spread(values: Tensor, index: Tensor) -> Tensor:
+    """`[1, count, ...]` to `[B, W, ...]`, and `[count, ...]` to `[B * W, ...]`."""
+    return take(values.squeeze(0), index) if values.shape[0] == 1 else take(values, index.flatten())

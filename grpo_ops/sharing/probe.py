@@ -1,0 +1,286 @@
+"""Runs a trunk on a few tokens in each form, to find which give its own numbers.
+
+Runs of equal shapes must agree to rounding in fp32, in any precision. Runs of other shapes round differently, so
+comparing them shows only gross faults. Which runs are made never depends on a number, so that ranks stay in step.
+
+Keeps what the probe has found, until the model changes.
+"""
+
+import functools
+import re
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops.distributed.wrappers import is_sharded
+from grpo_ops.sharing import forms
+from grpo_ops.sharing.attention import Packing
+from grpo_ops.sharing.call import name_of_ids, special_ids, takes, text_config
+from grpo_ops.sharing.running import PACKED, TOKEN_WISE, CannotShare
+from grpo_ops.sharing.survey import PackedWatch, Survey, Watch
+from grpo_ops.sharing.tree import Tree
+from grpo_ops.sharing.trial import ModuleStates, readout, token_errors, traceless
+from grpo_ops.sharing.trunk import Trunk, trunks_of
+
+# Three rows of 11 tokens, of which 23 are distinct: sizes that a model's other dimensions are unlikely to have.
+_ROWS, _WIDTH, _PREFIX, _ALONE, _PADDING = 3, 11, 5, 9, 3
+_ROUNDING, _GROSS, _GROSS_IF_COARSE = 2e-5, 1e-2, 0.1  # relative differences of a token's last hidden state
+_EXCHANGED = [0, 2, 1]
+_SEGMENTS = (0, slice(None)), (slice(1, None), slice(_PREFIX, None))  # the first row, and the branches
+# An accelerator's sums, such as those of experts' results, come in no fixed order. A CPU's runs give the same bits.
+_REPEATS_ON_CPU, _REPEATS_ON_DEVICE = 0, 3
+DRAWS = "it draws random numbers, and a prefix's rows would share one draw: set lora_dropout, and any other noise, to 0"
+# Errors that say nothing about the model, and may be gone at the next call.
+_MAY_PASS = torch.OutOfMemoryError, MemoryError, OSError, torch.AcceleratorError
+_MAY_PASS_IF_IT_SAYS = re.compile(r"allocate memory|out of memory|not enough memory|bad_alloc|ALLOC_FAILED|NCCL|gloo")
+
+
+@dataclass
+class Verdict:
+    """Modules are given by their places in `Trunk.modules`, so that a verdict keeps no model alive."""
+
+    why_not_packed: str | None = None
+    why_not_token_wise: str | None = None
+    why_boxes: str | None = None  # some layer does not take the attention op
+    has_run: bool = False  # whether the model could be run at all
+    blocks: tuple[int, ...] = ()
+    packs_left_padding: bool = False  # even without position_ids
+    routes: bool = False
+    is_coarse: bool = False
+    audited_length: int = 0
+    audited_count: int = 0
+    calls_since_audit: int = 0
+
+    @property
+    def gross(self) -> float:
+        return _GROSS_IF_COARSE if self.is_coarse else _GROSS
+
+    @property
+    def why_plain(self) -> str | None:
+        if self.why_not_packed is None or self.why_not_token_wise is None:
+            return None
+        return ", and ".join(dict.fromkeys([self.why_not_packed, self.why_not_token_wise]))
+
+
+def probe(trunk: Trunk, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:
+    verdict = Verdict()
+    with traceless(trunk, device) as has_drawn, Watch() as watch:
+        runs = _Runs(trunk, forward, device, watch, verdict)
+        why_plain = _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
+        verdict.why_not_packed = why_plain or _why_it_fails(runs.check_packed, "packed")
+        verdict.why_not_token_wise = why_plain or _why_it_fails(runs.check_token_wise, "token-wise")
+        if left_padding and runs.packed_has_run:
+            verdict.packs_left_padding = _why_it_fails(runs.check_left_padding, "packed") is None
+    if why_plain is None and runs.why_rows_differ is not None:
+        verdict.why_not_packed = verdict.why_not_token_wise = runs.why_rows_differ
+    return verdict
+
+
+def _why_it_fails(check: Callable[[], None], form: str) -> str | None:
+    try:
+        check()
+    except CannotShare as reason:
+        return str(reason)
+    except Exception as error:  # the model's own code, given what it does not expect
+        if isinstance(error, _MAY_PASS) or _MAY_PASS_IF_IT_SAYS.search(str(error)):
+            raise
+        summary = f"{type(error).__name__}: {' '.join(str(error).split())[:80]}"
+        if "PackedMask" in str(error):
+            return "it reads its attention mask outside transformers' attention functions"
+        return f"it fails on a few ids {form} ({summary})"
+    return None
+
+
+class _Runs:
+    def __init__(self, trunk: Trunk, forward: Callable[..., Any], device: torch.device, watch: Watch, verdict: Verdict):
+        self._trunk, self._forward, self._watch, self._verdict = trunk, forward, watch, verdict
+        self._device, self._stateful = device, list[nn.Module]()
+        self._repeats = _REPEATS_ON_CPU if device.type == "cpu" else _REPEATS_ON_DEVICE
+        self.why_rows_differ: str | None = None
+        self.packed_has_run = False
+
+    def _run(self, ids: Tensor, mask: Tensor | None = None, form: forms.Handler = forms.pass_on) -> Tensor:
+        module = self._trunk.module
+        inputs: dict[str, Any] = {"attention_mask": torch.ones_like(ids) if mask is None else mask, "use_cache": False}
+        if getattr(text_config(module), "output_router_logits", False):
+            inputs["output_router_logits"] = False
+        inputs = {name: value for name, value in inputs.items() if takes(module, name)}
+        args, inputs = ((), inputs | {"input_ids": ids}) if name_of_ids(module) == "input_ids" else ((ids,), inputs)
+        values = readout(form(self._forward, args, inputs), len(ids))
+        if values.shape[1] != ids.shape[1]:
+            raise CannotShare("its trunk does not return one row for each token")
+        return values
+
+    def _blocks(self) -> list[nn.Module]:
+        return [self._trunk.modules[place] for place in self._verdict.blocks]
+
+    def _tree(self, ids: Tensor) -> Tree:
+        return Tree.given([0, _PREFIX, _PREFIX][: len(ids)], [ids.shape[1]] * len(ids), ids)
+
+    def _differ(self, ours: Tensor, theirs: Tensor) -> bool:
+        return bool(token_errors(ours, theirs).max() > self._rounding)
+
+    def _differ_grossly(self, ours: Tensor, theirs: Tensor) -> bool:
+        """The median, since rounding may send a token to another expert."""
+        return bool(token_errors(ours, theirs).median() > self._verdict.gross)
+
+    def check_plain(self, has_drawn: Callable[[], bool]) -> None:
+        verdict, trunk = self._verdict, self._trunk
+        ids = self._ids = _some_ids(trunk.model).to(self._device)
+        apart = torch.stack([ids[0], ids[1].flip(0), ids[0]])
+        survey = Survey(trunk, apart, self._watch)
+        with survey.following():
+            first = self._run(apart)
+        verdict.has_run = True
+        if has_drawn():
+            raise CannotShare(DRAWS)
+        states = ModuleStates(trunk.modules)
+        plain = self._plain = self._run(ids)
+        self._stateful = states.changed()
+        self._alone = self._run(ids[:1, :_ALONE])
+
+        places = {module: place for place, module in enumerate(trunk.modules)}
+        verdict.blocks = tuple(places[block] for block in survey.blocks({*self._stateful, *trunk.outside}))
+        verdict.routes, verdict.is_coarse = survey.routes, survey.is_coarse
+        noise = token_errors(first[2], first[0])
+        between_runs = [token_errors(self._run(ids), plain) for _ in range(self._repeats)]
+        varying = [min(verdict.gross, 4 * float(each.max())) for each in between_runs]  # one token may change experts
+        self._rounding = max(_ROUNDING, 4 * float(noise.max()), *varying)
+        # Other neighbours give an expert another number of tokens, and a quantiser other scales.
+        differ = self._differ_grossly if survey.is_coarse else self._differ
+        if survey.why_rows_mix:
+            self.why_rows_differ = survey.why_rows_mix
+        elif not (plain.isfinite() | plain.isneginf()).all():
+            self.why_rows_differ = "its results for a few ids are not finite"
+        elif any(each.median() > verdict.gross / 4 for each in between_runs):
+            self.why_rows_differ = "its results vary from run to run by more than rounding"
+        elif noise.median() > (verdict.gross / 4 if survey.is_coarse else _ROUNDING) or differ(plain[0], first[0]):
+            self.why_rows_differ = "a row's results depend on the other rows"
+        elif self._differ(plain[1:, :_PREFIX], plain[:1, :_PREFIX]):
+            self.why_rows_differ = "a token's results depend on the tokens after it"
+
+    def check_packed(self) -> None:
+        if self._trunk.has_head:
+            raise CannotShare("it has no trunk that takes input_ids")
+        if self._stateful:
+            raise CannotShare(f"its {type(self._stateful[0]).__name__} keeps what it is given")
+        ids, tree = self._ids, self._tree(self._ids)
+        inner = PackedWatch(self._watch, self._blocks(), tree.count)
+        ours, exchanged = self._run_packed(ids, tree, watch=inner), self._run_packed(ids[_EXCHANGED], tree)[_EXCHANGED]
+        # With the model's own attention, since another kernel would round otherwise.
+        row = ids[:1, :_ALONE]
+        alone = self._run(row, form=functools.partial(forms.run_packed, self._trunk.module, self._tree(row), None))
+        self.packed_has_run = True
+        if self._differ(exchanged, ours):
+            raise CannotShare("its tokens meet outside attention, or it does not follow position_ids")
+        if self._differ(alone, self._alone):
+            raise CannotShare("its own positions are not those that count from 0")
+        if inner.signs:
+            raise CannotShare(inner.signs[0])
+        if any(self._differ_grossly(ours[part], self._plain[part]) for part in _SEGMENTS):
+            raise CannotShare("its attention gives other results when it is cut at a prefix")
+        if self._differ_grossly(alone, self._plain[:1, :_ALONE]):
+            raise CannotShare("a row's results depend on its padding")
+
+    def _run_packed(
+        self, ids: Tensor, tree: Tree, mask: Tensor | None = None, watch: PackedWatch | None = None
+    ) -> Tensor:
+        packing = Packing(tree, exact=True)
+        if watch is not None:
+            packing.around_trunk, packing.around_attention = watch.around_trunk, watch.around_attention
+            packing.around_our_code = watch.around_our_code
+        values = self._run(ids, mask, functools.partial(forms.run_packed, self._trunk.module, tree, packing))
+        self._verdict.why_boxes = packing.why_boxes
+        return values
+
+    def check_left_padding(self) -> None:
+        """Some models count positions from a row's first token, and others from the batch's first column."""
+        ids, starts = self._ids, torch.full((_ROWS,), _PADDING, device=self._device)
+        mask = (torch.arange(_WIDTH, device=self._device) >= starts[:, None]).long()
+        tree = Tree.given([0, _PREFIX - _PADDING, _PREFIX - _PADDING], [_WIDTH - _PADDING] * _ROWS, ids, starts)
+        if self._differ_grossly(self._run_packed(ids, tree, mask)[:, _PADDING:], self._run(ids, mask)[:, _PADDING:]):
+            raise CannotShare("it counts positions from a row's first token")
+
+    def check_token_wise(self) -> None:
+        if not self._verdict.blocks:
+            raise CannotShare("none of its linear layers takes [batch, tokens, features]")
+        form = functools.partial(forms.run_token_wise, self._blocks(), self._tree(self._ids), self._trunk.has_head)
+        ours, exchanged = self._run(self._ids, form=form), self._run(self._ids[_EXCHANGED], form=form)[_EXCHANGED]
+        if self._differ(exchanged, ours) or self._differ_grossly(ours, self._plain):
+            raise CannotShare("its linear layers give other results on the distinct tokens alone")
+
+
+def _some_ids(model: Any) -> Tensor:
+    """Three rows with one prefix. Special and untrained tokens lie at the ends of a vocabulary."""
+    tables = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
+    size = getattr(text_config(model), "vocab_size", None) or next(iter(tables), 0)
+    special = set(special_ids(model, re.compile(r".*_token_(id|index)")))
+    known = [each for each in range(size // 8, max(size // 2, 2), 1 + size // 4096) if each not in special]
+    picks = torch.randint(len(known), (_ROWS, _WIDTH), generator=torch.Generator().manual_seed(0), device="cpu")
+    picks[:, :_PREFIX] = picks[0, :_PREFIX].clone()
+    return torch.tensor(known, device="cpu")[picks]
+
+
+_KEPT = 256  # for each model: each of its adapters takes about seven
+_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, bool], Verdict]] = weakref.WeakKeyDictionary()
+_ruled_out: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, str], str]] = weakref.WeakKeyDictionary()
+
+
+def has_verdict(trunk: Trunk, device: torch.device, *, left_padding: bool) -> bool:
+    return (trunk.fingerprint(device), left_padding) in _verdicts.get(trunk.model, ())
+
+
+def verdict_on(
+    trunk: Trunk, forward: Callable[..., Any], device: torch.device, *, left_padding: bool, afresh: bool = False
+) -> Verdict:
+    verdicts, key = _verdicts.setdefault(trunk.model, {}), (trunk.fingerprint(device), left_padding)
+    if afresh or (verdict := verdicts.get(key)) is None:
+        verdict = verdicts[key] = probe(trunk, forward, device, left_padding=left_padding)
+        for oldest in list(verdicts)[:-_KEPT]:
+            verdicts.pop(oldest, None)
+    reasons = _ruled_out.get(trunk.model, {})
+    verdict.why_not_packed = verdict.why_not_packed or reasons.get((trunk.identity, PACKED))
+    verdict.why_not_token_wise = verdict.why_not_token_wise or reasons.get((trunk.identity, TOKEN_WISE))
+    return verdict
+
+
+def rule_out(trunk: Trunk, form: str, why: str) -> None:
+    """In every mode, until the modules change, since no probe would find what a real call has shown."""
+    _ruled_out.setdefault(trunk.model, {})[trunk.identity, form] = why
+    for verdict in list(_verdicts.get(trunk.model, {}).values()):
+        verdict.audited_length = 0
+
+
+def _verdict_between_calls(trunk: Trunk, *, left_padding: bool) -> Verdict | None:
+    """None for a model that cannot be run yet, for want of its weights, its device or the other ranks."""
+    if is_sharded(trunk.model) or any(parameter.is_meta for parameter in trunk.model.parameters()):
+        return None
+    with forms.handled({trunk.module: forms.pass_on}):
+        verdict = verdict_on(trunk, trunk.module.forward, trunk.device, left_padding=left_padding)
+    if not verdict.has_run:
+        _verdicts.pop(trunk.model, None)
+    return verdict if verdict.has_run else None
+
+
+def require_sharing(model: nn.Module) -> None:
+    trunk = Trunk(model, trunks_of(model)[-1])
+    if why := trunk.why_not_probed() or getattr(_verdict_between_calls(trunk, left_padding=True), "why_plain", None):
+        raise refusal(model, why)
+
+
+def refusal(model: nn.Module, why: str) -> ValueError:
+    return ValueError(f"share_prefixes and strict are set, but this {type(model).__name__} cannot share, because {why}")
+
+
+def is_known_to_share(model: nn.Module, *, is_trusted: bool) -> bool:
+    """A sharded model is judged by its calls so far."""
+    trunk = Trunk(model, trunks_of(model)[-1])
+    if trunk.why_not_probed() or (trunk.why_unknown and not is_trusted):
+        return False
+    verdict = _verdict_between_calls(trunk, left_padding=False)
+    verdicts = list(_verdicts.get(model, {}).values()) if verdict is None else [verdict]
+    return bool(verdicts) and not any(each.why_plain for each in verdicts)

@@ -1,0 +1,181 @@
+"""Runs a model for a look at its numbers, and leaves no trace of that.
+
+The numbers and tensors that modules hold. Parameters are left to the wrappers that gather them.
+"""
+
+import contextlib
+import copy
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from grpo_ops import _torch_internals as internals
+from grpo_ops._heads import has_packed_weights
+from grpo_ops._modes import RandomState
+from grpo_ops._nested import nested_leaves
+from grpo_ops.distributed.wrappers import unplaced
+from grpo_ops.kernels.attention.cuda import with_tiled_sdpa
+from grpo_ops.logits.reporting import Collecting, collector
+from grpo_ops.logits.state import is_plainly_deferred, recorded
+from grpo_ops.sharing.running import CannotShare
+from grpo_ops.sharing.trunk import Trunk
+
+_one_at_a_time = threading.RLock()
+
+
+@contextlib.contextmanager
+def traceless(trunk: Trunk, device: torch.device, *, may_compile: bool = False) -> Iterator[Callable[[], bool]]:
+    """Gives a function that tells whether random numbers have been drawn."""
+    with _one_at_a_time, contextlib.ExitStack() as stack:
+        stack.enter_context(internals.unprofiled())  # these runs would be most of a trace
+        random_state = RandomState(device, *(each.device for each in trunk.module.parameters()))
+        stack.callback(random_state.restore)
+        stack.callback(ModuleStates(list(trunk.module.modules())).restore)
+        # Weights that were cast or computed here, and cached, would get no gradient.
+        stack.callback(torch.clear_autocast_cache)
+        stack.callback(internals.parametrization_forgetter())
+        stack.callback(collector.reset, collector.set(Collecting()))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        warnings.filterwarnings("default", module="grpo_ops.kernels")  # a failed first-use check is told only once
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(internals.without_saved_tensor_hooks())  # they would expect a backward pass
+        if not may_compile:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(with_tiled_sdpa(device))
+        stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
+        for _, table in internals.hook_tables([]) or ():  # those on every module, as that counter's are
+            for key, hook in list(table.items()):
+                stack.callback(_put_back, table, key, hook)
+                table[key] = functools.partial(_outside_thread, threading.get_ident(), hook)
+        yield random_state.have_devices_drawn
+
+
+def _outside_thread(thread: int, hook: Callable[..., Any], /, *args: Any) -> Any:
+    return None if threading.get_ident() == thread else hook(*args)
+
+
+def _put_back(table: dict[int, Any], key: int, hook: Callable[..., Any]) -> None:
+    if key in table:
+        table[key] = hook
+
+
+def readout(output: Any, rows: int) -> Tensor:
+    """`[rows, tokens, size]`: a trunk's last hidden states. If it has the head, what that was given, or the logits."""
+    fields = output if isinstance(output, dict) else getattr(output, "__dict__", {})
+    values = fields.get("last_hidden_state", fields.get("logits", output))
+    if isinstance(values, (tuple, list)):
+        values = next((part for part in values if getattr(part, "ndim", 0) >= 3), None)
+    if not isinstance(values := unplaced(values), Tensor) or values.ndim < 3 or len(values) != rows:
+        raise CannotShare("its trunk returns no [batch, tokens, features] tensor")
+    if is_plainly_deferred(values):
+        hidden = recorded(values)[1][0].hidden
+        return hidden.detach().reshape(rows, -1, hidden.shape[-1])
+    return values.detach().flatten(2)
+
+
+def token_errors(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The relative difference of each vector in the last dimension. It is infinite where either has a NaN."""
+    is_banned = (ours <= -1e4) & (theirs <= -1e4)  # such logits would hide any difference
+    ours, theirs = (each.float().masked_fill(is_banned, 0) for each in (ours, theirs))
+    return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-20)).nan_to_num(torch.inf)
+
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_LARGEST_COPY = 2**20  # entries of a matrix; a larger one is a table or a mask
+
+
+class _Attribute(NamedTuple):
+    module: nn.Module
+    table: dict[Any, Any]
+    name: Any
+    value: Any
+    version: int
+    contents: Any  # None for a large tensor
+
+    @property
+    def was_written(self) -> bool:
+        if isinstance(self.value, (list, dict)):  # a dict's values are attributes of their own
+            return list(map(id, self.value)) != list(map(id, self.contents))
+        if not isinstance(self.value, Tensor):
+            return False
+        # Fused kernels and writes through `.data` count no version.
+        is_comparable = self.contents is not None and self.value.layout == torch.strided and not self.value.is_quantized
+        return internals.version(self.value) != self.version or (is_comparable and _differ(self.value, self.contents))
+
+    @property
+    def holds_other_numbers(self) -> bool:
+        current = self.table.get(self.name)
+        if current is self.value and not self.was_written:
+            return False
+        if isinstance(current, Tensor) and isinstance(self.contents, Tensor):
+            return not current.is_meta and not torch.equal(current, self.contents.to(current.device))
+        return isinstance(current, (list, dict)) or any(not each.is_meta for each in _tensors_in(current))
+
+
+class ModuleStates:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._attributes = [
+            attribute
+            for module in modules
+            if not has_packed_weights(module)  # its first call may repack them, for good
+            for table in (vars(module), internals.buffer_table(module))
+            for attribute in _attributes_in(module, table)
+        ]
+
+    def changed(self) -> list[nn.Module]:
+        return [each.module for each in self._attributes if each.holds_other_numbers]
+
+    def restore(self) -> None:
+        for each in self._attributes:
+            if (current := each.table.get(each.name)) is not each.value and current is not None and _is_state(current):
+                each.table[each.name] = each.value
+            if not each.was_written or not _is_state(each.value):
+                continue
+            if isinstance(each.value, list):
+                each.value[:] = each.contents
+            elif isinstance(each.value, dict):
+                for key in each.value.keys() - each.contents.keys():
+                    del each.value[key]
+            elif each.contents is not None and each.value.shape != each.contents.shape:
+                each.value.data = each.contents
+            elif each.contents is not None:
+                each.value.detach().copy_(each.contents)
+
+
+def _attributes_in(module: nn.Module, table: dict[Any, Any]) -> Iterator[_Attribute]:
+    for name, value in list(table.items()):
+        if name in _OF_EVERY_MODULE or not _is_state(value):
+            continue
+        if isinstance(value, Tensor):
+            is_copied = (value.ndim < 2 or value.numel() <= _LARGEST_COPY) and not value.is_meta
+            yield _Attribute(
+                module, table, name, value, internals.version(value), value.detach().clone() if is_copied else None
+            )
+        else:
+            yield _Attribute(module, table, name, value, 0, copy.copy(value))
+            yield from _attributes_in(module, value) if isinstance(value, dict) else ()
+
+
+def _is_state(value: Any, depth: int = 3) -> bool:
+    """Objects of other kinds may be a wrapper's, which has its own order to keep."""
+    if isinstance(value, (dict, list, tuple)):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_is_state(each, depth - 1) for each in items)
+    if type(value) is Tensor:
+        return not internals.is_flat_parameter(internals.base_of(value))
+    return value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    """By their bytes, so that a NaN equals itself."""
+    dense = (each.detach().clone(memory_format=torch.contiguous_format).flatten() for each in (first, second))
+    return not torch.equal(*(each.to(second.device).view(torch.uint8) for each in dense))
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [each for each in nested_leaves(value) if type(each) is Tensor]
