@@ -1,7 +1,7 @@
 """Heads whose weight is a DTensor. Imported only once one is met, since `torch.distributed.tensor` loads slowly."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,21 +11,16 @@ from torch.distributed.tensor import Shard as Along
 
 from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import map_nested, nested_leaves
-from grpo_ops._settings import decode, encode
+from grpo_ops._settings import encode
 from grpo_ops._validation import FLOAT_DTYPES
 from grpo_ops.distributed.shard import Shard
 
 
-class LocalHead(NamedTuple):
-    """Ordinary tensors, whose gradients find their way back to the DTensors."""
+def local_head(hidden: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None, str]:
+    """This rank's hidden states, weight and bias, as ordinary tensors whose gradients reach the DTensors.
 
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    shard: str  # an encoded Shard, or "" if every rank holds the whole vocabulary
-
-
-def local_head(hidden: Tensor, weight: Any, bias: Any) -> LocalHead:
+    The fourth result is an encoded `Shard`, or "" if every rank holds the whole vocabulary.
+    """
     if not isinstance(weight, DTensor):
         raise TypeError("weight is an ordinary tensor; expected a DTensor, since hidden or bias is one")
     mesh, placements = weight.device_mesh, weight.placements
@@ -55,7 +50,7 @@ def local_head(hidden: Tensor, weight: Any, bias: Any) -> LocalHead:
             "floating-point shards. Leave a tensor-parallel head out of quantisation."
         )
     bias = None if bias is None else bias.to_local()
-    return LocalHead(_replicated(hidden, weight, split), local, bias, encode(shard))
+    return _replicated(hidden, weight, split), local, bias, encode(shard)
 
 
 def _replicated(hidden: Tensor, weight: DTensor, split: list[int]) -> Tensor:
@@ -71,9 +66,8 @@ def _replicated(hidden: Tensor, weight: DTensor, split: list[int]) -> Tensor:
     return local if type(local) is Tensor else local.clone()  # waits for a gather that is still running
 
 
-def require_same_hidden(head: LocalHead) -> None:
+def require_same_hidden(hidden: Tensor, shard: Shard) -> None:
     """FSDP2's resting weights are also Shard(0). Only its rows, which differ between ranks, give it away."""
-    hidden, shard = head.hidden.to(head.weight.device), decode(Shard, head.shard)
     size = hidden.detach().nan_to_num(0, 0, 0).abs().sum(dtype=torch.float64)
     parts = torch.stack(shard.gather(torch.stack([size.new_full((), hidden.numel()), size])))
     if not torch.allclose(parts.amin(0), parts.amax(0), rtol=1e-6, atol=0):

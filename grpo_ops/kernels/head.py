@@ -23,6 +23,13 @@ def _zero(device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.zeros(1, dtype=dtype, device=device)
 
 
+def scale_and_cap(products: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """Turns products into logits under autograd. `Head.finish_` is the same in place."""
+    if softcap is None:
+        return products if scale == 1 else products * scale
+    return softcap * torch.tanh(products * (scale / softcap))
+
+
 @dataclass(frozen=True)
 class Head:
     """logits = cap(scale * (hidden @ cat(weights, 1).T + bias)), with cap(z) = softcap * tanh(z / softcap)."""

@@ -20,13 +20,23 @@ from grpo_ops.kernels.workspace import Workspace, even_slices, prefer_huge_pages
 _CPU_WORKSPACE_BYTES = 320 * 2**20
 _DEVICE_WORKSPACE_BYTES = 2**30
 _WIDEST_GRADIENT_TILE = 16384
-KEPT_SHARE = 3 / 4  # of the workspace, for logits that wait for the backward pass. The rest is for tiles.
+_KEPT_SHARE = 3 / 4  # of the workspace, for logits that wait for the backward pass. The rest is for tiles.
 _FEWEST_ROWS = 64  # a GEMM with fewer is slow, so a small workspace narrows the tiles before it goes below this
 _BLOCK = 128  # GPU GEMMs work in blocks of this many rows and columns
 
 
 def workspace_bytes(options: KernelOptions, hidden: Tensor) -> int:
     return options.workspace_bytes or (_CPU_WORKSPACE_BYTES if hidden.is_cpu else _DEVICE_WORKSPACE_BYTES)
+
+
+def room_for_kept(budget: int) -> int:
+    """The part of a workspace that logits may take while they wait for the backward pass."""
+    return int(_KEPT_SHARE * budget)
+
+
+def room_for_tiles(budget: int, kept_bytes: int) -> int:
+    """What is left beside such logits. Those that are kept in place of a larger gradient may exceed their part."""
+    return budget - min(kept_bytes, room_for_kept(budget))
 
 
 class Plan:
@@ -46,7 +56,7 @@ class Plan:
         self._budget_is_default = options.workspace_bytes is None
         self._budget = workspace_bytes(options, hidden)
         self._operands = head  # what tiles are cut from
-        self._reserved = 0
+        self._kept_bytes = 0
 
         rows, columns = route.tile_shape(head)
         self._row_tile = options.row_tile or rows
@@ -60,8 +70,8 @@ class Plan:
             self._narrow(self._cast_bytes_per_column * (1 if self._cast_narrows else 4))
 
     def reserve(self, kept: Tensor) -> None:
-        """Leaves the chunks the rest of the workspace. Logits that are kept in place of a gradient may exceed it."""
-        self._reserved = min(kept.nbytes, int(KEPT_SHARE * self._budget))
+        """Leaves the chunks the rest of the workspace."""
+        self._kept_bytes = kept.nbytes
 
     def new_kept_rows(self, count: int) -> Tensor:
         kept = self.hidden.new_empty((count, self.workspace.padded(self.head.width)), dtype=self.head.accumulator)
@@ -96,7 +106,7 @@ class Plan:
         if row_bytes > self._budget:
             advice = ", or recompute=True" if whole_rows else ""
             raise ValueError(f"KernelOptions.workspace_bytes is {self._budget}; expected at least {row_bytes}{advice}")
-        most = min(self._row_tile, max(1, (self._budget - self._reserved) // row_bytes))
+        most = min(self._row_tile, max(1, room_for_tiles(self._budget, self._kept_bytes) // row_bytes))
         if _BLOCK < most < self._row_tile:
             most -= most % _BLOCK
         return even_slices(count, most, multiple=16)

@@ -17,7 +17,6 @@ from torch import Tensor, fx
 from grpo_ops import _torch_internals as internals
 from grpo_ops import _validation as validation
 from grpo_ops._modes import gemm_dtype, ordinary_tensors, refuse_forward_mode, without_autocast
-from grpo_ops._nested import map_nested
 from grpo_ops._patches import wrap_current_backend
 from grpo_ops._settings import decode, encode
 from grpo_ops._torch_internals import without_dynamo
@@ -27,7 +26,7 @@ from grpo_ops.distributed.wrappers import Held, hold, is_dtensor
 from grpo_ops.kernels.options import KernelOptions, check_options
 from grpo_ops.logits.backend import Walk
 from grpo_ops.logits.passes import steps
-from grpo_ops.logits.passes.graph import Expression, Role, substitute
+from grpo_ops.logits.passes.graph import Expression, Interpreter, Role, add_input, emit, substitute
 from grpo_ops.logits.recorder import Logits
 from grpo_ops.logits.reporting import Reporter
 from grpo_ops.logits.root import Root
@@ -73,10 +72,11 @@ def defer_logits(
 def _defer_distributed(hidden: Tensor, weight: Tensor, bias: Tensor | None, options: str) -> DeferredLogits:
     from grpo_ops.distributed import dtensor
 
-    head = dtensor.local_head(hidden, weight, bias)
-    if head.shard and not is_dtensor(hidden):
-        dtensor.require_same_hidden(head)
-    return defer_linear(head.hidden.to(weight.device), head.weight, head.bias, options, Reporter(), head.shard)
+    local_hidden, local_weight, local_bias, shard = dtensor.local_head(hidden, weight, bias)
+    local_hidden = local_hidden.to(weight.device)
+    if shard and not is_dtensor(hidden):
+        dtensor.require_same_hidden(local_hidden, decode(Shard, shard))
+    return defer_linear(local_hidden, local_weight, local_bias, options, Reporter(), shard)
 
 
 def defer_linear(
@@ -178,40 +178,53 @@ class _Rewriting:
     def __call__(self, graph_module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         walk = Walk(graph_module, steps.linear, keeps_outputs=self.exports)
         walk.run()
-        compiled, returned, operands = self.backend(graph_module, example_inputs), walk.returned, walk.operands
-        if not returned:
+        compiled = self.backend(graph_module, example_inputs)
+        if not walk.returned:
             return compiled
+        positions, operand_count = list(walk.returned), len(walk.operands)
+        remake = Interpreter(_graph_that_defers(list(walk.returned.values()), walk.operands, self.defer))
 
         def run(*inputs: Any) -> Sequence[Any]:
             outputs = list(compiled(*inputs))
-            kept = len(outputs) - len(operands)
-            remake = _Remake(self.defer, dict(zip(operands, outputs[kept:], strict=True)))
-            del outputs[kept:]
-            for position, logits in returned.items():
-                outputs.insert(position, remake.tensor(logits))
+            kept = len(outputs) - operand_count
+            outputs, operands = outputs[:kept], outputs[kept:]
+            for position, logits in zip(positions, remake(operands), strict=True):
+                outputs.insert(position, logits)
             return outputs
 
         return run
 
 
-class _Remake:
-    """Does to deferred logits what the graph would have done to ordinary ones."""
+def _graph_that_defers(returned: list[Logits], operands: list[fx.Node], defer: Defer) -> fx.Graph:
+    """A graph from `operands` to the `returned` logits, whose heads call `defer` in place of the GEMM.
 
-    def __init__(self, defer: Defer, operands: dict[fx.Node, Any]) -> None:
-        self._defer, self._operands = defer, operands
-        self._made: dict[tuple[Any, bool], Tensor] = {}
+    Its other steps are those that Dynamo's graph would have run on ordinary logits. Here they are recorded again.
+    """
+    graph = fx.Graph()
+    inputs = {operand: add_input(graph, operand.name, number) for number, operand in enumerate(operands)}
+    written: dict[tuple[Expression, bool], fx.Node] = {}  # so that views of the same logits still share them
 
-    def tensor(self, logits: Logits) -> Tensor:
-        with without_autocast(logits.device), torch.set_grad_enabled(logits.storage.requires_grad):
-            tensor = self._run(logits.storage.expression)
-            for step, args in logits.views:
-                tensor = step.function(tensor, *substitute(args, self._operands))
-        return tensor.detach() if logits.cut else tensor
-
-    def _run(self, value: Any) -> Any:
+    def write(value: object, device: torch.device, tracked: bool) -> object:
         if not isinstance(value, Expression):
-            return substitute(value, self._operands)
-        if (key := (value, torch.is_grad_enabled())) not in self._made:
-            function = self._defer if value.step.function is steps.linear else value.step.function
-            self._made[key] = function(*map_nested(value.args, self._run))
-        return self._made[key]
+            return substitute(value, inputs)
+        if (value, tracked) not in written:
+            function = defer if value.step.function is steps.linear else value.step.function
+            args = [write(arg, device, tracked) for arg in value.args]
+            written[value, tracked] = emit(graph, _call_as_traced, device, tracked, function, *args)
+        return written[value, tracked]
+
+    outputs = []
+    for logits in returned:
+        device, tracked = logits.device, logits.storage.requires_grad
+        node = write(logits.storage.expression, device, tracked)
+        for step, args in logits.views:
+            node = emit(graph, _call_as_traced, device, tracked, step.function, node, *substitute(args, inputs))
+        outputs.append(emit(graph, steps.detach, node) if logits.cut else node)
+    graph.output(tuple(outputs))
+    return graph
+
+
+def _call_as_traced(device: torch.device, tracked: bool, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """A step already has the dtypes that autocast chose, and the caller's grad mode may not be the traced one."""
+    with without_autocast(device), torch.set_grad_enabled(tracked):
+        return function(*args)

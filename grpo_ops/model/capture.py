@@ -75,8 +75,8 @@ class HeadCapture(TorchFunctionMode):
     def _defer_distributed(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         from grpo_ops.distributed import dtensor
 
-        head = dtensor.local_head(hidden, weight, bias)
-        logits = defer_linear(head.hidden, head.weight, head.bias, self.options, self.reporter, head.shard)
+        hidden, local_weight, bias, shard = dtensor.local_head(hidden, weight, bias)
+        logits = defer_linear(hidden, local_weight, bias, self.options, self.reporter, shard)
         return dtensor.PlacedLogits.product(self._note(logits), weight)
 
     def _is_vocabulary_gemm(self, hidden: Tensor, weight: Tensor) -> bool:

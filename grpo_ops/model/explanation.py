@@ -21,8 +21,7 @@ from grpo_ops._nested import nested_leaves
 from grpo_ops._torch_internals import profiler_is_running
 from grpo_ops.kernels.gemms import tally
 from grpo_ops.logits import eager
-from grpo_ops.logits.passes.chunked import StraightLine
-from grpo_ops.logits.passes.graph import Expression, Kind, Role, Step, flatten, to_graph
+from grpo_ops.logits.passes.graph import Expression, Interpreter, Kind, Role, Step, flatten, to_graph
 from grpo_ops.logits.passes.rewrite import Program, rewrite
 from grpo_ops.logits.recorder import Logits
 from grpo_ops.logits.reporting import Collecting, collector, users_line
@@ -279,7 +278,7 @@ def format_graph(graph: fx.Graph) -> str:
     for node in graph.nodes:
         if node.op == "call_function":
             lines.append(f"{node.name} = {describe_target(node)}({', '.join(map(describe_argument, node.args))})")
-            bodies = [arg.body.graph for arg in node.args if isinstance(getattr(arg, "body", None), StraightLine)]
+            bodies = [arg.body.graph for arg in node.args if isinstance(getattr(arg, "body", None), Interpreter)]
             lines += [textwrap.indent(format_graph(body), "    | ") for body in bodies]
     return "\n".join(lines)
 

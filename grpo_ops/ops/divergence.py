@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops._settings import encode
+from grpo_ops.kernels.head import scale_and_cap
 from grpo_ops.losses.divergences import check_divergence, divergence_of_rows
 from grpo_ops.ops.arguments import HeadArgs
 from grpo_ops.ops.mapping.definition import LinearHead, RowMap
@@ -61,9 +62,7 @@ def _heads_body(inputs: Sequence[Any]) -> Tensor:
 
 def _tail(products: Tensor, scale: float, softcap: float | None, filled: Tensor | None, values: Any) -> Tensor:
     products = products if filled is None else torch.where(filled, values.to(products.dtype), products)
-    if softcap is None:
-        return products if scale == 1 else products * scale
-    return softcap * torch.tanh(products * (scale / softcap))
+    return scale_and_cap(products, scale, softcap)
 
 
 _OF_LOGITS = RowMap("divergence", (), _logits_body, 2, frozenset(range(5)), frozenset({1}), _COPIES, "")

@@ -4,11 +4,10 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from grpo_ops._modes import refuse_forward_mode
-from grpo_ops.kernels.head import accumulator_dtype
+from grpo_ops.kernels.head import accumulator_dtype, scale_and_cap
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.evaluation import is_row_local
 from grpo_ops.ops.arguments import HeadArgs, Targets, wanted_of
@@ -137,9 +136,7 @@ def _flatten(head: HeadArgs) -> HeadArgs:
 
 def _logits_at(head: HeadArgs, ids: Tensor) -> Tensor:
     products = gather_products(head, ids.reshape(head.hidden.shape[0], ids.shape[-1])).view(ids.shape)
-    if head.softcap is None:
-        return products if head.scale == 1 else products * head.scale
-    return head.softcap * torch.tanh(products * (head.scale / head.softcap))
+    return scale_and_cap(products, head.scale, head.softcap)
 
 
 def _candidates(targets: Targets, vocabulary_size: int) -> Tensor | None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from grpo_ops._torch_internals import saved_tensor_hooks
-from grpo_ops.kernels.plan import KEPT_SHARE, workspace_bytes
+from grpo_ops.kernels.plan import room_for_kept, workspace_bytes
 from grpo_ops.kernels.workspace import ALIGNMENT
 from grpo_ops.ops.arguments import HeadArgs
 
@@ -53,7 +53,7 @@ def choose_strategy(head: HeadArgs, *, trains_logprobs_alone: bool, knows_loss: 
     if knows_loss:  # whichever is smaller, [N, V] or [V, H]
         return SweepStrategy(kept_rows=hidden_size) if rows < hidden_size else SweepStrategy(is_one_pass=True)
     row_bytes = max(1, vocabulary + -vocabulary % ALIGNMENT) * head.accumulator.itemsize
-    room = int(KEPT_SHARE * workspace_bytes(head.options, head.hidden))
+    room = room_for_kept(workspace_bytes(head.options, head.hidden))
     return SweepStrategy(kept_rows=min(hidden_size, room // row_bytes))
 
 

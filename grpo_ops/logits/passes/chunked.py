@@ -1,7 +1,6 @@
 """Turns a consumer that no op computes into a `RowMap`: its heads, and a body of all other steps."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import fx
 from grpo_ops._settings import decode
 from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.logits.passes import steps
-from grpo_ops.logits.passes.graph import DECLARED, emit, is_fused_op, names_of
+from grpo_ops.logits.passes.graph import DECLARED, Interpreter, add_input, emit, is_fused_op, names_of
 from grpo_ops.logits.passes.terms import RowInput, Term, look_up_rows, node_of, walk
 from grpo_ops.ops.mapping.definition import LinearHead, OwnHead, RowMap
 from grpo_ops.ops.mapping.run import run_row_map
@@ -21,25 +20,6 @@ _HEADS = steps.linear, steps.opaque_head
 _UNROUNDED = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, torch.tanh, steps.cast}
 _UNROUNDED |= {steps.copy, steps.detach, steps.slice_columns, steps.fill_columns, steps.restore}
 USER_COPIES = 16  # a guess at what a user's function holds
-
-
-class StraightLine:
-    """Runs a graph in a way that Dynamo can trace."""
-
-    def __init__(self, graph: fx.Graph, inputs: int) -> None:
-        self.graph, slots = graph, {node: node.meta["input"] for node in graph.find_nodes(op="placeholder")}
-        self._calls: list[tuple[Any, list[tuple[bool, Any]]]] = []
-        for node in graph.nodes:
-            if node.op == "call_function":
-                slots[node] = inputs + len(self._calls)
-                args = [(True, slots[arg]) if isinstance(arg, fx.Node) else (False, arg) for arg in node.args]
-                self._calls.append((node.target, args))
-
-    def __call__(self, inputs: Sequence[Any]) -> Any:
-        values = list(inputs)
-        for function, args in self._calls:
-            values.append(function(*[values[arg] if is_slot else arg for is_slot, arg in args]))
-        return values[-1]
 
 
 def in_chunks(graph: fx.Graph, consumer: Term) -> Any:
@@ -80,7 +60,7 @@ class _MapBuilder:
         row_map = RowMap(
             name=repr([(term.step, list(map(self._name_of, term.operands))) for term in self._terms]),
             heads=heads,
-            body=StraightLine(self._body, len(self._numbers)),
+            body=Interpreter(self._body),
             row_inputs=self._row_inputs,
             reads=frozenset(self._numbers[leaf] for leaf in self._leaves if leaf in self._written),
             constant=frozenset(self._numbers[leaf] for leaf in self._leaves if leaf not in trained),
@@ -101,8 +81,8 @@ class _MapBuilder:
             return value
         if value not in self._written:
             if value in self._numbers:
-                node = self._body.placeholder("products" if isinstance(value, Term) else node_of(value).name)
-                node.meta["input"] = self._numbers[value]
+                name = "products" if isinstance(value, Term) else node_of(value).name
+                node = add_input(self._body, name, self._numbers[value])
                 is_table = isinstance(value, RowInput) and value.table is not None
                 node = emit(self._body, look_up_rows, self._write(value.table), node) if is_table else node  # type: ignore[union-attr]
             else:

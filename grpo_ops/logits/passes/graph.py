@@ -6,7 +6,7 @@ The one table of what the pass can rewrite: the steps that `fold` knows, and the
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,8 +140,7 @@ def to_graph(structure: Structure, constants: Sequence[Any] | None = None) -> fx
                 if constants is not None and isinstance(constants[arg.number], (int, float, tuple, slice)):
                     values[arg] = constants[arg.number]
                     continue
-                values[arg] = graph.placeholder(names[position] if position < len(names) else "operand")
-                values[arg].meta["input"] = arg.number
+                values[arg] = add_input(graph, names[position] if position < len(names) else "operand", arg.number)
     for number, (step, args) in enumerate(structure):
         resolved: Any = tuple(values[arg] if isinstance(arg, (Input, Result)) else arg for arg in args)
         node = values[_result(number)] = graph.create_node("call_function", step.function, resolved, name=step.name)
@@ -158,34 +157,60 @@ def emit(graph: fx.Graph, function: Callable[..., Any], *args: Any) -> Any:
     return graph.create_node("call_function", function, args, name=name)
 
 
-class Runnable:
-    """Runs a graph, dropping each value after its last use. A GraphModule would generate and retain source code."""
+def add_input(graph: fx.Graph, name: str, number: int) -> fx.Node:
+    """Adds a placeholder that `Interpreter` fills with the input of this number."""
+    node = graph.placeholder(name)
+    node.meta["input"] = number
+    return node
+
+
+# Takes a node, its arguments' values, and a function that looks up the values of any other nodes.
+RunNode = Callable[[fx.Node, tuple[Any, ...], Callable[[Any], Any]], Any]
+
+
+class Interpreter:
+    """Runs a graph on a list of inputs, and frees each result after its last use.
+
+    A `GraphModule` would generate source code for each graph, and never free it. Dynamo traces this class when it
+    fuses the body of a row map, so a plain call reads only numbers and functions, and never an `fx.Node`.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
-        self._nodes = list(graph.nodes)
-        last_user = {used: node for node in self._nodes for used in node.all_input_nodes if used.op != "placeholder"}
-        self._expiring = {node: [used for used, user in last_user.items() if user is node] for node in self._nodes}
-
-    def __call__(self, inputs: Sequence[Any], call: Callable[..., Any] | None = None) -> Any:
-        """`call(node, args, resolve)`, if given, runs each node in place of its target."""
-        values: dict[fx.Node, Any] = {}
-
-        def resolve(value: Any) -> Any:
-            return substitute(value, values)
-
+        self._nodes = [node for node in graph.nodes if node.op == "call_function"]
+        results = {node: _result(number) for number, node in enumerate(self._nodes)}
+        inputs = {node: _input(node.meta["input"]) for node in graph.find_nodes(op="placeholder")}
+        self._places: dict[fx.Node, Input | Result] = {**inputs, **results}
+        last_user = {used: node for node in graph.nodes for used in node.all_input_nodes if used in results}
+        self._calls: list[tuple[Any, tuple[Any, ...], list[int]]] = []  # function, arguments, and the results to free
         for node in self._nodes:
-            if node.op == "placeholder":
-                values[node] = inputs[node.meta["input"]]
-            elif node.op == "call_function":
-                target: Any = node.target
-                values[node] = target(*resolve(node.args)) if call is None else call(node, resolve(node.args), resolve)
-                for used in self._expiring[node]:
-                    del values[used]
-        return resolve(self._nodes[-1].args[0])
+            expiring = [results[used].number for used in node.all_input_nodes if last_user.get(used) is node]
+            self._calls.append((node.target, substitute(node.args, self._places), expiring))
+        self._output = substitute(graph.output_node().args[0], self._places)
+
+    def __call__(self, inputs: Sequence[Any], run_node: RunNode | None = None) -> Any:
+        """`run_node`, if given, runs each node in place of its target."""
+        results: list[Any] = []
+
+        def read(place: object) -> Any:
+            if isinstance(place, Result):
+                return results[place.number]
+            return inputs[place.number] if isinstance(place, Input) else place
+
+        def resolve(nodes: object) -> Any:
+            return map_nested(nodes, lambda leaf: read(self._places[leaf]) if isinstance(leaf, fx.Node) else leaf)
+
+        for number, (function, args, expiring) in enumerate(self._calls):
+            if run_node is None:
+                results.append(function(*map_nested(args, read)))
+            else:
+                results.append(run_node(self._nodes[number], map_nested(args, read), resolve))
+            for expired in expiring:
+                results[expired] = None
+        return map_nested(self._output, read)
 
 
-def substitute(value: Any, values: dict[fx.Node, Any]) -> Any:
+def substitute(value: Any, values: Mapping[fx.Node, object]) -> Any:
     return map_nested(value, lambda leaf: values[leaf] if isinstance(leaf, fx.Node) else leaf)
 
 

@@ -10,13 +10,13 @@ from grpo_ops.logits.passes import steps
 from grpo_ops.logits.passes.chunked import in_chunks
 from grpo_ops.logits.passes.consumers import fuse
 from grpo_ops.logits.passes.fold import CannotFold
-from grpo_ops.logits.passes.graph import Kind, Role, Runnable, Step, Structure, emit, is_narrow, substitute, to_graph
+from grpo_ops.logits.passes.graph import Interpreter, Kind, Role, Step, Structure, emit, is_narrow, substitute, to_graph
 from grpo_ops.logits.passes.terms import Term, TermReader, walk, write
 
 
 @dataclass(frozen=True)
 class Program:
-    run: Runnable
+    run: Interpreter
     refusal: str | None  # why the consumer runs chunk by chunk and not in an op
     shares: bool  # whether it holds a sweep that other consumers may reuse
 
@@ -49,7 +49,7 @@ def rewrite(recorded: fx.Graph) -> Program:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users:
             graph.erase_node(node)
-    return Program(Runnable(graph), refusal, any("selections" in node.meta for node in graph.nodes))
+    return Program(Interpreter(graph), refusal, any("selections" in node.meta for node in graph.nodes))
 
 
 def _reads_terms(step: Step, args: tuple[Any, ...]) -> bool:

@@ -15,7 +15,7 @@ from grpo_ops._modes import RandomState, without_autocast
 from grpo_ops._torch_internals import above_autograd, saved_tensor_hooks, share_memory
 from grpo_ops.kernels.gemms import PHASE_PREFIX, labelled
 from grpo_ops.kernels.head import accumulator_dtype
-from grpo_ops.kernels.plan import KEPT_SHARE, workspace_bytes
+from grpo_ops.kernels.plan import room_for_tiles, workspace_bytes
 from grpo_ops.kernels.workspace import even_slices
 from grpo_ops.ops.mapping import fusion, user_code
 from grpo_ops.ops.mapping.definition import LinearHead, Strategy, as_tuple, only_number
@@ -144,7 +144,7 @@ class Engine:
     def _chunks(self, start: int, stop: int, held: int, *, own_buffers: bool = False) -> list[slice]:
         row_bytes = sum(head.row_bytes for head in self._heads if not (own_buffers and head.is_trained))
         most = self._map.settings.row_tile or (_CPU_CHUNK if self._device.type == "cpu" else _DEVICE_CHUNK)
-        most = max(1, min(most, (self._budget - min(held, int(KEPT_SHARE * self._budget))) // max(1, row_bytes)))
+        most = max(1, min(most, room_for_tiles(self._budget, held) // max(1, row_bytes)))
         return [slice(start + part.start, start + part.stop) for part in even_slices(stop - start, most, multiple=16)]
 
     def _blocks(self, chunk: slice) -> list[slice]:
