@@ -1,9 +1,13 @@
-"""Compares a route with the PyTorch sweep in fp64, on small problems that reach each of the kernels' branches."""
+"""Checks a route before its first use, against the PyTorch route in fp64.
+
+A miscompiled kernel would otherwise train on wrong gradients without any sign. The problems are small, and made to
+reach each branch of the kernels: aligned and odd sizes, an adapter, a bias, a softcap, and targets that are nearly
+certain, very unlikely or absent.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +23,13 @@ _FP32_TOLERANCE = 2e-4  # logits reach 300 here, where fp32 has steps of 3e-5
 
 
 class MismatchError(Exception):
+    """A kernel ran, but its results are wrong."""
+
     pass
 
 
-def fault_in(work: Callable[..., object], *arguments: Any) -> str | None:
+def fault_in(work: Callable[..., object], *arguments: object) -> str | None:
+    """Runs `work`, and returns what it raised as text, or None if it succeeded."""
     try:
         work(*arguments)
     except torch.OutOfMemoryError:
@@ -41,7 +48,7 @@ def check_route(route: Route, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def check_dense(route: Route, device: torch.device, dtype: torch.dtype) -> None:
-    """The same for ordinary logits, read through a slice and out of order."""
+    """Checks the route on ordinary logits, read through a slice and out of order."""
     for width in (2064, 531):
         generator = torch.Generator(_CPU).manual_seed(0)
         logits = torch.randint(-128, 128, (3, 6, width), generator=generator, device=_CPU).double() / 8
@@ -55,7 +62,8 @@ def _dense_results(route: Route, logits: Tensor, index: Tensor, targets: Tensor)
     dense = DenseRows.of(logits[:, :-1], index)
     ones = torch.ones_like(index, dtype=dense.head().accumulator)
     rows = Rows(ones.new_empty((len(index), 0)), targets, ones, ones * 0.75)
-    sums, out = route.reduce_dense(dense, rows, True), torch.full_like(logits, math.nan).flatten(0, 1)
+    sums = route.reduce_dense(dense, rows, True)
+    out = torch.full_like(logits, math.nan).flatten(0, 1)
     route.differentiate_dense(dense, rows, ones * 12, ones / 2, ones / -4, out)
     results = {**normalised(sums), "gradients": out[index]}
     return {name: values.to(_CPU).double() for name, values in results.items()}
@@ -63,7 +71,7 @@ def _dense_results(route: Route, logits: Tensor, index: Tensor, targets: Tensor)
 
 def compare_results(found: dict[str, Tensor], expected: dict[str, Tensor], tile_dtype: torch.dtype) -> None:
     for name, values in expected.items():
-        if values.ndim == 2 and name != "logits":  # rounded at most twice, and judged beside the row's largest
+        if values.ndim == 2 and name != "logits":  # a tile: rounded at most twice, relative to its row's largest
             allowed = (_FP32_TOLERANCE + torch.finfo(tile_dtype).eps) * values.abs().amax(1, keepdim=True) + 1e-30
         else:
             allowed = _FP32_TOLERANCE + 1e-6 * values.abs()
@@ -77,7 +85,7 @@ def compare_results(found: dict[str, Tensor], expected: dict[str, Tensor], tile_
 
 
 def _problem(awkward: bool) -> Block:
-    """Its products are exact in every dtype, TF32 included."""
+    """Makes a tile's operands in fp64, from numbers whose products are exact in every dtype, TF32 included."""
     generator = torch.Generator(_CPU).manual_seed(0)
     count, width, sizes = (37, 531, (75, 5)) if awkward else (131, 528, (320,))
 
@@ -101,6 +109,8 @@ def _problem(awkward: bool) -> Block:
 
 
 def _converted(exact: Block, route: Route, device: torch.device, dtype: torch.dtype) -> Block:
+    """Returns the same operands as the route would be given them, on this device and for a head of this dtype."""
+
     def vector(values: Tensor | None) -> Tensor | None:
         return None if values is None else values.to(device, torch.float32)
 
@@ -113,7 +123,7 @@ def _converted(exact: Block, route: Route, device: torch.device, dtype: torch.dt
 
 
 def _results(route: Route, block: Block) -> dict[str, Tensor]:
-    """All that a route computes, in forms that do not depend on its choice of shift."""
+    """Runs each method of the route, and returns the results in forms that do not depend on its choice of shift."""
     rows, dtype = block.rows, block.head.accumulator
     probabilities, gradient, logits = (
         block.scratch(f"checked {number}", tile_dtype).fill_(math.nan)
@@ -139,10 +149,11 @@ def _results(route: Route, block: Block) -> dict[str, Tensor]:
 def normalised(
     sums: Sums, probabilities: Tensor | None = None, rows: slice | Tensor = slice(None)
 ) -> dict[str, Tensor]:
+    """Returns the sums and probabilities of `rows`, by name, in forms that do not depend on the shift."""
     results = {
         "log-sums": (sums.shift + sums.total.log())[rows],
         "mean logits": (sums.shift + sums.moment / sums.total)[rows],
     }
-    return (
-        results if probabilities is None else {**results, "probabilities": probabilities[rows] / sums.total[rows, None]}
-    )
+    if probabilities is not None:
+        results["probabilities"] = probabilities[rows] / sums.total[rows, None]
+    return results

@@ -1,13 +1,16 @@
-"""GEMMs and scatters that accumulate in fp32.
+"""Matrix multiplications and scatters that accumulate in fp32, and the counting of their work.
 
-The phases of a sweep: each is one GEMM with the head, labelled in traces and counted.
+A plain `mm` of bf16 operands rounds its result to bf16, which can move a logit of 20 by 0.06. `multiply_into` asks BLAS
+for an fp32 result where the device has that, and otherwise widens the operands.
+
+Each GEMM with the head runs inside a `phase`. That labels it in a profiler's trace, as `grpo_ops/score` for example,
+and adds its FLOPs to `tally`. An op's FLOPs depend on its mask, so `FlopCounterMode` cannot tell them from shapes.
 """
 
 import contextlib
 import functools
 import threading
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +18,8 @@ from torch.profiler import record_function
 
 from grpo_ops._torch_internals import profiler_is_running
 from grpo_ops.kernels.head import Head
+
+PHASE_PREFIX = "grpo_ops/"
 
 
 def multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
@@ -68,7 +73,7 @@ def multiply_scaled_into(out: Tensor, left: Tensor, right: Tensor, factor: Tenso
     if left.dtype != torch.float16:
         multiply_into(out, left, (right * factor[:, None]).to(left.dtype), add=add)
         return
-    # Small factors would underflow fp16, so their common size stays outside the GEMM.
+    # Small factors would underflow fp16, so their common magnitude stays outside the GEMM.
     size = factor.abs().amax().clamp(min=torch.finfo(factor.dtype).tiny)
     scaled = (right * (factor / size)[:, None]).to(left.dtype)
     if add:
@@ -89,28 +94,26 @@ def add_rows_(out: Tensor, index: Tensor, rows: Tensor) -> None:
         out.index_put_((index % out.shape[0],), rows.masked_fill(~inside[:, None], 0), accumulate=True)
 
 
-PHASE_PREFIX = "grpo_ops/"
-
-
 class _Tally(threading.local):
     flops = 0  # of this thread's latest op
-    total = 0
+    total = 0  # of all of this thread's ops
 
 
 tally = _Tally()
 
 
-def labelled(name: str) -> contextlib.AbstractContextManager[Any]:
-    """A label is itself an operator, which takes time and which dispatch modes would see."""
+def labelled(name: str) -> contextlib.AbstractContextManager[object]:
+    """Labels a block in the trace, but only under a profiler: a label takes time, and dispatch modes see it."""
     return record_function(name) if profiler_is_running() else contextlib.nullcontext()
 
 
-def phase(name: str, rows: int, columns: int, depth: int) -> contextlib.AbstractContextManager[Any]:
+def phase(name: str, rows: int, columns: int, depth: int) -> contextlib.AbstractContextManager[object]:
+    """Counts and labels one GEMM of `[rows, depth]` with `[depth, columns]`."""
     tally.flops += 2 * rows * columns * depth
     tally.total += 2 * rows * columns * depth
     return labelled(PHASE_PREFIX + name)
 
 
-def head_phase(name: str, rows: int, head: Head) -> contextlib.AbstractContextManager[Any]:
-    """A GEMM with all of the head's weight blocks."""
+def head_phase(name: str, rows: int, head: Head) -> contextlib.AbstractContextManager[object]:
+    """`phase` for a GEMM with all of the head's weight blocks."""
     return phase(name, rows, head.width, head.depth)

@@ -1,4 +1,13 @@
-"""From a tile of probabilities or logits to its share of the gradients of the hidden states and the head."""
+"""Multiplies a tile of probabilities or logits into the gradients of the hidden states and the head.
+
+The gradient with respect to a tile's products is `factor[:, None] * tile` (see `ProductGradient`), so
+
+    d_hidden += factor[:, None] * (tile @ weight)       # [n, H]
+    d_weight += tile.T @ (factor[:, None] * hidden)     # [v, H]
+
+The factor multiplies the `[n, H]` side, which saves a pass over the larger tile. A tile holds 0 at each row's target:
+`target_term` and `add_selected_columns` add that column's part, without rounding its coefficient to half precision.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +26,7 @@ from grpo_ops.kernels.workspace import prefer_huge_pages
 
 @dataclass(frozen=True)
 class Gradients:
-    """Where to write gradients; None for those that nobody needs."""
+    """The buffers that gradients are written to, with None for those that nobody needs."""
 
     hidden: Tensor | None  # [N, H], added to
     parameters: Sequence[Tensor | None]  # [V, H_i] for each weight block, then [V, 1] for the bias; any contents
@@ -25,7 +34,7 @@ class Gradients:
     def columns_of(self, tile: Head) -> list[Tensor | None]:
         return [None if part is None else part[tile.start : tile.start + tile.width] for part in self.parameters]
 
-    def prepare(self) -> None:
+    def prefer_huge_pages(self) -> None:
         for part in self.parameters:
             if part is not None:
                 prefer_huge_pages(part)
@@ -36,13 +45,14 @@ class Gradients:
                 part.zero_()
 
     def zero_filled(self, head: Head) -> None:
+        """Zeroes the gradients of filled columns, whose logits are constants."""
         for part in self.parameters:
             if part is not None and head.filled is not None:
                 part.masked_fill_(head.filled[:, None], 0)
 
 
 def target_term(plan: Plan, rows: Rows, gradient: ProductGradient) -> Tensor:
-    """The part of the hidden states' gradient that no tile holds."""
+    """Returns the targets' part of the gradient of the hidden states, `[n, H]`."""
     if plan.tokens is None:
         return torch.zeros_like(rows.hidden, dtype=plan.head.accumulator)
     return plan.head.weight_rows(rows.targets).to(plan.head.accumulator).mul_(gradient.target[:, None])
@@ -51,9 +61,14 @@ def target_term(plan: Plan, rows: Rows, gradient: ProductGradient) -> Tensor:
 def add_tile(
     plan: Plan, block: Block, tile: Tensor, shift: Tensor, gradient: ProductGradient, out: Gradients, *, add: bool
 ) -> None:
-    """Without `add`, overwrites the parameters' gradients. Row factors go on the [n, H] side, which is the smaller."""
+    """Adds one tile's part to `out`. Without `add`, it overwrites the parameters' gradients instead.
+
+    The tile holds probabilities relative to `shift`, or logits if `gradient` has a `constant` and a `linear`.
+    """
     if gradient.constant is not None and gradient.linear is not None:
-        logits, shift, tile = tile, gradient.shift, block.scratch("tile", plan.operand_dtype)
+        logits = tile
+        tile = block.scratch("tile", plan.operand_dtype)
+        shift = gradient.shift
         plan.route.differentiate(block, logits, shift, gradient.constant, gradient.linear, tile)
     factor, head = gradient.factor_at(shift), block.head
     if out.hidden is not None:
@@ -75,7 +90,7 @@ def add_selected_columns(
 
 
 def _with_operands(parameters: Sequence[Tensor | None], head: Head, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each wanted gradient, with what its parameter is multiplied by. A bias is a weight whose input is always 1."""
+    """Pairs each wanted gradient with its parameter's input. A bias is a weight whose input is always 1."""
     *weights, bias = parameters
     pairs = [(part, operand) for part, operand in zip(weights, head.split(hidden), strict=True) if part is not None]
     return pairs if bias is None else [*pairs, (bias, hidden.new_ones((len(hidden), 1)))]
@@ -83,7 +98,7 @@ def _with_operands(parameters: Sequence[Tensor | None], head: Head, hidden: Tens
 
 @contextlib.contextmanager
 def accumulating(plan: Plan, parameters: Sequence[Tensor | None]) -> Iterator[list[Tensor | None]]:
-    """Stand-ins in the accumulator dtype for one tile's half-precision gradients, which get their values at the end."""
+    """Yields buffers in the accumulator dtype for one tile's gradients, then rounds them into `parameters`."""
     dtype = plan.head.accumulator
     sums = [
         part if part is None or part.dtype == dtype else plan.workspace.take(f"gradient {number}", part.shape, dtype)

@@ -1,4 +1,4 @@
-"""The user's choices about how the sweep runs."""
+"""`KernelOptions`. It stays in this module, because `torch.load`'s allow-lists know a class by its path."""
 
 from dataclasses import dataclass
 

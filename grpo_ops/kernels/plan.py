@@ -1,6 +1,13 @@
-"""One call's inputs, cut into chunks of rows and tiles of columns that fit the workspace.
+"""Decides how one call is cut up, and which of its rows are computed at all.
 
-Which rows a call scores, found and checked with one host synchronisation.
+A `Plan` sizes the chunks and tiles so that they fit the workspace, and hands out their operands in the dtype that the
+route multiplies in. It casts the weights a tile at a time where it can, since a cast head is a second `[V, H]` tensor.
+
+`order_rows` sorts the rows so that those with work to do come first. A chunk is then a slice of that order, masked rows
+are never read, and rows without a gradient stay out of the gradients' GEMMs:
+
+    mask     1 0 1 1 0
+    needed   0 0 1 1 0     ->   RowOrder(index=[2, 3, 0, 1, 4], live=3, needed=2)
 """
 
 import itertools
@@ -22,7 +29,7 @@ _DEVICE_WORKSPACE_BYTES = 2**30
 _WIDEST_GRADIENT_TILE = 16384
 _KEPT_SHARE = 3 / 4  # of the workspace, for logits that wait for the backward pass. The rest is for tiles.
 _FEWEST_ROWS = 64  # a GEMM with fewer is slow, so a small workspace narrows the tiles before it goes below this
-_BLOCK = 128  # GPU GEMMs work in blocks of this many rows and columns
+_GEMM_BLOCK = 128  # GPU GEMMs work in blocks of this many rows and columns
 
 
 def workspace_bytes(options: KernelOptions, hidden: Tensor) -> int:
@@ -30,16 +37,18 @@ def workspace_bytes(options: KernelOptions, hidden: Tensor) -> int:
 
 
 def room_for_kept(budget: int) -> int:
-    """The part of a workspace that logits may take while they wait for the backward pass."""
+    """Returns the bytes of a workspace that logits may take while they wait for the backward pass."""
     return int(_KEPT_SHARE * budget)
 
 
 def room_for_tiles(budget: int, kept_bytes: int) -> int:
-    """What is left beside such logits. Those that are kept in place of a larger gradient may exceed their part."""
+    """Returns the bytes left beside kept logits. Those kept in place of a larger gradient may exceed their share."""
     return budget - min(kept_bytes, room_for_kept(budget))
 
 
 class Plan:
+    """One call's inputs, with the route and the sizes of chunks and tiles in which they are processed."""
+
     def __init__(
         self,
         *,
@@ -50,12 +59,16 @@ class Plan:
         route: Route,
         options: KernelOptions,
     ) -> None:
-        self.hidden, self.head, self.tokens, self.row_scale, self.route = hidden, head, tokens, row_scale, route
+        self.hidden = hidden
+        self.head = head
+        self.tokens = tokens
+        self.row_scale = row_scale
+        self.route = route
         self.workspace = Workspace(head.device, route.alignment(head))
         self.operand_dtype = route.operand_dtype(head)
         self._budget_is_default = options.workspace_bytes is None
         self._budget = workspace_bytes(options, hidden)
-        self._operands = head  # what tiles are cut from
+        self._operands = head  # tiles are cut from this, which may become a cast of the whole head
         self._kept_bytes = 0
 
         rows, columns = route.tile_shape(head)
@@ -81,13 +94,13 @@ class Plan:
         return kept
 
     def narrow_for_gradients(self) -> None:
-        """Keeps a tile's fp32 weight gradient small too, where a route's tile would be the whole vocabulary."""
+        """Narrows the tiles, which may span the whole vocabulary, until one tile's fp32 weight gradient is small."""
         self._column_tile = min(self._column_tile, _WIDEST_GRADIENT_TILE)
         self._narrow(self.hidden.shape[1] * self.head.accumulator.itemsize)
 
     def _narrow(self, bytes_per_column: int) -> None:
         fitting = self._budget // max(1, bytes_per_column)
-        self._column_tile = min(self._column_tile, max(_BLOCK, fitting - fitting % _BLOCK))
+        self._column_tile = min(self._column_tile, max(_GEMM_BLOCK, fitting - fitting % _GEMM_BLOCK))
 
     def dtype_of(self, keep: Keep) -> torch.dtype:
         return self.head.accumulator if keep is Keep.LOGITS else self.operand_dtype
@@ -97,7 +110,7 @@ class Plan:
         return self.route.scratch_bytes(self.head) + self.operand_dtype.itemsize + logits
 
     def chunks(self, count: int, keep: Keep, *, whole_rows: bool = False) -> list[slice]:
-        """Slices of `count` rows that fit the workspace; with `whole_rows`, while all of their tiles are kept."""
+        """Cuts `count` rows into chunks of which one tile fits the workspace, or with `whole_rows` all tiles."""
         tile = self.workspace.padded(self._column_tile)
         row_bytes = tile * self._bytes_per_element(keep)
         if whole_rows:
@@ -107,18 +120,22 @@ class Plan:
             advice = ", or recompute=True" if whole_rows else ""
             raise ValueError(f"KernelOptions.workspace_bytes is {self._budget}; expected at least {row_bytes}{advice}")
         most = min(self._row_tile, max(1, room_for_tiles(self._budget, self._kept_bytes) // row_bytes))
-        if _BLOCK < most < self._row_tile:
-            most -= most % _BLOCK
+        if _GEMM_BLOCK < most < self._row_tile:
+            most -= most % _GEMM_BLOCK
         return even_slices(count, most, multiple=16)
 
     def most_whole_rows(self) -> int:
-        """How many rows of products fit, in one buffer and beside a tile in the operand dtype."""
+        """Returns how many whole rows of products fit the workspace, beside one tile in the operand dtype."""
         row_bytes = self.workspace.padded(self.head.width) * self.head.accumulator.itemsize
         return min(self._row_tile, self._budget // (row_bytes + self._column_tile * self.operand_dtype.itemsize))
 
     def groups(self, start: int, stop: int, keep: Keep) -> list[list[slice]]:
-        """Chunks that go through each tile together, so that one cast of it serves all. Their rows come on top."""
-        chunks, most = self.chunks(stop - start, keep), 1
+        """Cuts the rows from `start` to `stop` into groups of chunks, which go through each tile together.
+
+        One cast of a tile's weights then serves the whole group. The group's rows come on top of the workspace.
+        """
+        chunks = self.chunks(stop - start, keep)
+        most = 1
         if self._cast_bytes_per_column and self._column_tile < self.head.widest_share and chunks:
             row_bytes = self.head.depth * (self.operand_dtype.itemsize + self.head.accumulator.itemsize)
             most = max(1, self._budget // 2 // (row_bytes * chunks[0].stop))
@@ -126,13 +143,13 @@ class Plan:
         return [chunks[group] for group in even_slices(len(chunks), most)]
 
     def _column_slices(self, width: int) -> list[slice]:
-        return even_slices(width, self._column_tile, multiple=_BLOCK)
+        return even_slices(width, self._column_tile, multiple=_GEMM_BLOCK)
 
     def _strides(self, width: int) -> list[int]:
         return [self.workspace.padded(columns.stop - columns.start) for columns in self._column_slices(width)]
 
     def tiles(self) -> Iterator[Head]:
-        """The head's columns with their weights in the operand dtype, each valid until the next."""
+        """Yields each tile's part of the head, in the operand dtype. Each may be overwritten by the next."""
         slices = self._column_slices(self.head.width)
         if len(slices) == 1 and self._operands is self.head:  # nothing will overwrite its cast
             self._operands = self._cast(self.head)
@@ -141,20 +158,20 @@ class Plan:
             yield self._cast(tile) if self._operands is self.head else tile
 
     def whole_row_tiles(self, count: int, keep: Keep) -> list[Tensor]:
-        """A buffer for each of `tiles`, all in one allocation."""
+        """Returns a `[count, v]` buffer for each of `tiles`, all in one allocation."""
         widths = [columns.stop - columns.start for columns in self._column_slices(self.head.width)]
         sizes = [count * self.workspace.padded(width) for width in widths]
         kept = prefer_huge_pages(self.workspace.take("kept", (sum(sizes),), self.dtype_of(keep)))
         return [part.view(count, -1)[:, :width] for part, width in zip(kept.split(sizes), widths, strict=True)]
 
     def cast_whole_head(self) -> None:
-        """For a pass that meets each tile twice per chunk. Autocast itself keeps such a copy for the backward pass."""
+        """Casts the head once, for a pass that would cast each tile twice per chunk. Autocast keeps such a copy too."""
         size = self._cast_bytes_per_column * self.head.width
         if size > 0 and self._cast_narrows and (size <= self._budget or self._budget_is_default):
             self._operands = self._cast(self.head)
 
     def _casts(self, weight: Tensor) -> list[torch.dtype]:
-        """Rounding to the GEMM's dtype comes first, even where the route then multiplies in fp32."""
+        """Lists the dtypes that `weight` is copied through. It is rounded as `linear` would, even if then widened."""
         chain = weight.dtype, self.head.dtype, self.operand_dtype
         casts = [dtype for before, dtype in itertools.pairwise(chain) if dtype != before]
         return casts or ([] if self.head.filled is None else [weight.dtype])  # filled columns are zeroed in a copy
@@ -171,6 +188,7 @@ class Plan:
         return replace(head, weights=tuple(weights))
 
     def rows(self, index: Tensor, target_logits: Tensor | None = None) -> Rows:
+        """Gathers the rows `index`, and computes their targets' logits unless those are given."""
         head = self.head
         hidden = self.hidden.index_select(0, index).to(head.dtype).to(self.operand_dtype)
         row_scale = None if self.row_scale is None else self.row_scale[index].to(head.accumulator)
@@ -196,8 +214,9 @@ def order_rows(
     vocabulary_size: int,
     tokens: Tensor | None,  # [N]
     mask: Tensor | None,  # [N] of 0 and 1
-    needed: Tensor | None = None,  # [N] bool
+    needed: Tensor | None = None,  # [N] bool: the rows that may get a gradient
 ) -> RowOrder:
+    """Sorts and counts the rows, and checks the mask and the token ids, all with one wait for the device."""
     # The device idles until the first GEMM is launched, so each flag is written in place, in few operations.
     flags = torch.empty((count, 4), dtype=torch.bool, device=device)
     live, front, bad_mask, bad_ids = flags.T
@@ -223,15 +242,18 @@ def order_rows(
 
 @dataclass(frozen=True)
 class Kept:
-    """What a sweep has stored, so that its backward pass need not compute it again."""
+    """Logits that the forward pass has stored, so that the backward pass need not compute them again."""
 
     logits: Tensor  # [k, padded V], as `Keep.LOGITS` has them
-    rows: Tensor  # those of them that get a gradient,
-    places: Tensor  # and where each is in `logits`
+    rows: Tensor  # [m]: the kept rows that get a gradient, as indices among all N
+    places: Tensor  # [m]: the same rows, as indices into `logits`
 
 
 def split_kept_rows(active: Tensor, logits: Tensor, among: Tensor | None) -> tuple[Tensor, Kept]:
-    """The active rows that were not kept, and the others. Those kept are the first of `among`, as in `RowOrder`."""
+    """Splits the rows where `active` is True into those that must be recomputed, and those that were kept.
+
+    `logits` holds the first rows at which `among` is True, or the first of all rows if that is None.
+    """
     among = torch.ones_like(active) if among is None else among
     places = among.cumsum(0) - 1
     flags = torch.stack([active, active & among & (places < len(logits))])

@@ -1,6 +1,7 @@
-"""Times the routes against each other, on one head.
+"""Times the Triton routes against each other on one head, since the fastest depends on the card and the head's shape.
 
-`triton.autotune` would time whichever batch came first, write to its buffers, and leave out BLAS and the launches.
+The trial is a whole sweep over made-up rows. `triton.autotune` would not do: it would time whichever batch came first,
+write to that batch's buffers, and leave out BLAS and the cost of the launches.
 """
 
 import functools
@@ -22,11 +23,11 @@ from grpo_ops.kernels.route import Block, Keep, Route
 from grpo_ops.kernels.torch_route import TorchRoute
 from grpo_ops.kernels.workspace import Workspace
 
-_WORTH_TIMING = 2**22  # weights in a head
+_WORTH_TIMING = 2**22  # a head with fewer weights is not timed
 _TRIAL_FLOPS = 2.5e12  # in the logits' GEMM alone: over a millisecond at a B200's nominal 2.25e15 a second
-_TRIAL_ROWS = 4096  # in each of its calls
+_TRIAL_ROWS = 4096  # in each of the trial's sweeps
 _LEAST_WORKSPACE = 64 * 2**20  # with less there are so many tiles that a trial would time Python, for a long while
-_CHECKED_SHAPE = 1024, 4096
+_CHECKED_SHAPE = 1024, 4096  # rows and columns of the tile in `check_like`
 
 
 def is_worthwhile(head: Head, options: KernelOptions) -> bool:
@@ -35,7 +36,7 @@ def is_worthwhile(head: Head, options: KernelOptions) -> bool:
 
 
 def time_routes(routes: list[Route], head: Head, options: KernelOptions) -> dict[Route, float]:
-    """The seconds that each takes over the trial."""
+    """Returns the median seconds that each route takes for the trial."""
     calls = math.ceil(_TRIAL_FLOPS / (2 * _TRIAL_ROWS * head.widest_share * head.depth))
     run = _trial(head, options, _TRIAL_ROWS, calls)
     timings = time_interleaved({str(route): functools.partial(run, route) for route in routes}, head.device)
@@ -43,8 +44,9 @@ def time_routes(routes: list[Route], head: Head, options: KernelOptions) -> dict
 
 
 def _trial(head: Head, options: KernelOptions, count: int, calls: int) -> Callable[[Route], None]:
-    """Scores made-up rows through `head` as a frozen one, with their gradient."""
-    head, options = replace(head, shard=None), KernelOptions(workspace_bytes=options.workspace_bytes)
+    """Returns a function that scores `count` made-up rows `calls` times, with the Jacobian of a frozen head."""
+    head = replace(head, shard=None)
+    options = KernelOptions(workspace_bytes=options.workspace_bytes)
     hidden = _normal(_generator(head), head, count, head.depth).div_(head.depth**0.5)
     jacobian = torch.empty_like(hidden, dtype=head.accumulator)
     order = RowOrder(torch.arange(count, device=head.device), live=count, needed=count)
@@ -54,14 +56,17 @@ def _trial(head: Head, options: KernelOptions, count: int, calls: int) -> Callab
         for _ in range(calls):
             plan = Plan(hidden=hidden, head=head, tokens=None, row_scale=None, route=route, options=options)
             driver.score(plan, order, entropy=True, jacobian=jacobian)
-        tally.flops = flops  # it is no part of the caller's work
+        tally.flops = flops  # the trial is no part of the caller's work
 
     return run
 
 
 def check_like(route: Route, head: Head, options: KernelOptions) -> None:
-    """Compares the binary that `head` will run with the PyTorch sweep. Its own weights may hold NaN, so these don't."""
-    _trial(head, options, count=16, calls=1)(route)  # its own strides may call for yet another binary
+    """Checks the binary that `head` will run, which Triton compiles for its hidden size, against the PyTorch route.
+
+    The weights are made up, since the head's own may hold NaN.
+    """
+    _trial(head, options, count=16, calls=1)(route)  # the head's own strides may call for yet another binary
     generator, (count, width) = _generator(head), _CHECKED_SHAPE
     width += head.width % 16  # Triton compiles other code for an odd width
     weights = tuple(_normal(generator, head, width, part.shape[1]).div_(head.depth**0.5) for part in head.weights)

@@ -1,4 +1,10 @@
-"""The interface between the drivers and the kernels: what happens to one tile of logits."""
+"""`Route`, the interface between the loops in `driver.py` and the code that computes one tile of logits.
+
+A route gets a `Block`, the operands of a tile. It multiplies them, reduces each row to three `Sums`, and may `Keep` the
+tile for the gradients. Chunks, gradients and ranks are the same code for every route, so a new kernel is a small class.
+
+Below, z is `row_scale * logits`, and slope is the derivative of the softcap, or 1 without one.
+"""
 
 import enum
 from abc import ABC, abstractmethod
@@ -18,7 +24,7 @@ FP16_HEADROOM = 8.0
 
 
 class Keep(enum.Enum):
-    """What a sweep writes to `out`. With z = row_scale * logits, and slope that of the softcap (else 1):"""
+    """What `Route.sweep` writes to `out`."""
 
     NOTHING = enum.auto()
     PROBABILITIES = enum.auto()  # exp(z - shift) * slope, 0 at the target; in the operand dtype
@@ -29,7 +35,7 @@ class Keep(enum.Enum):
 class Sums:
     """Sums over a tile's columns, the target's left out. All are `[n]`, and the same bits for every `Keep`."""
 
-    shift: Tensor  # finite, no less than the floor, and so near the largest z that exp(z - shift) keeps its range
+    shift: Tensor  # finite, at least `floor`, and so near the largest z that exp(z - shift) keeps its range
     total: Tensor  # sum of exp(z - shift)
     moment: Tensor  # sum of exp(z - shift) * (z - shift); may be zeros unless the entropy was asked for
 
@@ -48,21 +54,22 @@ class Block:
 
     @property
     def stride(self) -> int:
-        """From one row of a tile to the next. Kernels may read and write the padding after the last column."""
+        """The distance between a tile's rows. Kernels may read and write the padding after the last column."""
         return self.workspace.padded(self.head.width)
 
     def scratch(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns a buffer from the workspace with the tile's shape and stride, by default in the accumulator dtype."""
         padded = self.workspace.take(name, (len(self.rows), self.stride), dtype or self.head.accumulator)
         return padded[:, : self.head.width]
 
     def aligned_runs(self) -> list[slice]:
-        """The columns, with an odd few at the end apart: they would put the whole GEMM on a slower BLAS kernel."""
+        """Splits off any columns past the last aligned one, which would put the whole GEMM on a slower BLAS kernel."""
         width = self.head.width
         aligned = width - width % self.workspace.alignment
         return [slice(aligned), slice(aligned, width)] if 0 < aligned < width else [slice(width)]
 
     def multiply_into(self, products: Tensor) -> Tensor:
-        """Without the bias."""
+        """`products = hidden @ weights.T`, without the bias."""
         operands = self.head.split(self.rows.hidden)
         for number, (hidden, weight) in enumerate(zip(operands, self.head.weights, strict=True)):
             for columns in self.aligned_runs():
@@ -79,16 +86,16 @@ class Block:
 
 @dataclass(frozen=True)
 class Route(ABC):
-    """One way to process tiles. NaN in a row's logits must reach that row's `total`."""
+    """One way to compute and reduce tiles. NaN in a row's logits must reach that row's `total`."""
 
     name: ClassVar[str]
-    overwrites_logits: ClassVar[bool] = True  # in `differentiate`
+    overwrites_logits: ClassVar[bool] = True  # whether `differentiate` destroys the tile that it is given
 
     def __str__(self) -> str:
         return repr(self.name)
 
     def alignment(self, head: Head) -> int:
-        """What the stride of its tiles is a multiple of."""
+        """The stride of this route's tiles is a multiple of this many elements."""
         return ALIGNMENT
 
     @abstractmethod
@@ -104,7 +111,15 @@ class Route(ABC):
         """Bytes per tile element that a sweep takes from the workspace, `out` aside."""
 
     def sweep(self, block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, entropy: bool) -> Sums:
-        """Computes a tile's logits and reduces them. `floor` is `[n]`; `out` has the block's shape and stride."""
+        """Computes a tile's logits and reduces them.
+
+        Args:
+            block: The tile's operands.
+            floor: `[n]`, the shift of the earlier tiles, if there were any. The new shift is never lower.
+            keep: What to write to `out`.
+            out: A buffer with the block's shape and stride, or None with `Keep.NOTHING`.
+            entropy: Whether `Sums.moment` is needed.
+        """
         return self.reduce(block, block.multiply_into(block.scratch("products")), floor, keep, out, entropy)
 
     @abstractmethod
@@ -123,7 +138,7 @@ class Route(ABC):
         """
 
     def reduce_dense(self, dense: DenseRows, rows: Rows, entropy: bool) -> Sums:
-        """The sums of ordinary logits."""
+        """Reduces ordinary logits to the same sums. This version copies a few rows at a time."""
         parts = [
             self.reduce(block, tile, None, Keep.NOTHING, None, entropy) for _, block, tile in self._copies(dense, rows)
         ]
@@ -141,6 +156,7 @@ class Route(ABC):
     def _copies(self, dense: DenseRows, rows: Rows) -> Iterator[tuple[slice, Block, Tensor]]:
         head = dense.head()
         workspace = Workspace(head.device, alignment=1)
-        for chunk in even_slices(len(rows), max(1, (2**21 if dense.logits.is_cpu else 2**25) // head.width)):
+        elements = 2**21 if dense.logits.is_cpu else 2**25
+        for chunk in even_slices(len(rows), max(1, elements // head.width)):
             tile = dense.table[dense.places[chunk]].to(head.accumulator).contiguous()
             yield chunk, Block(rows[chunk], head, workspace), tile

@@ -1,7 +1,13 @@
-"""From sums over the vocabulary to log-probs, entropies and their derivatives.
+"""Turns each row's sums over the vocabulary into its log-prob and entropy, and their derivatives into coefficients.
 
-z is a logit after the row's scale. The sums are of exp(z - shift), where the shift keeps that in range. They leave the
-target out. Most sampled tokens have p near 1, where z - logsumexp(z) and 1 - p cancel.
+Below, z is a logit times the row's scale. The sums are of exp(z - shift), where the shift keeps exp in range.
+
+The sums leave the target out, because most sampled tokens have a probability p near 1. There z - logsumexp(z) and
+1 - p both cancel: in fp32, p = 1 - 1e-9 would get a log-prob of 0 and no gradient. With the other tokens summed apart,
+
+    log p = logsigmoid(z[target] - logsumexp(z[others]))
+
+keeps its digits, and so does 1 - p = -expm1(log p).
 """
 
 from dataclasses import dataclass, fields, replace
@@ -22,7 +28,7 @@ def empty_sums(rows: Rows) -> Sums:
 
 
 def merge(earlier: Sums, later: Sums) -> tuple[Sums, Tensor]:
-    """Both sums at the shift of `later`, which is not the smaller, and the factor that took `earlier` there."""
+    """Adds two sums at the shift of `later`, which is never lower. Also returns the factor applied to `earlier`."""
     gap = (earlier.shift - later.shift).clamp_(min=_VANISHING)
     decay = gap.exp()
     moment = torch.addcmul(later.moment, torch.addcmul(earlier.moment, earlier.total, gap), decay)
@@ -30,6 +36,7 @@ def merge(earlier: Sums, later: Sums) -> tuple[Sums, Tensor]:
 
 
 def merge_ranks(sums: Sums, head: Head) -> Sums:
+    """Adds up the sums of all ranks that split the vocabulary, in the same order on each."""
     if head.shard is None:
         return sums
     parts = head.shard.gather(torch.stack([sums.shift, sums.total, sums.moment]))
@@ -63,7 +70,7 @@ SCORE_FIELDS = len(fields(Scores))
 
 
 def finish(sums: Sums, rows: Rows, has_targets: bool) -> Scores:
-    """Treats each row as a choice between its target and all other tokens, and then a choice among the others."""
+    """Computes the scores, taking each row as a choice between its target and the rest, and then among the rest."""
     log_total = sums.total.log()  # -inf where the target is the only token left
     target = rows.scaled(rows.target_logits) if has_targets else torch.full_like(log_total, -torch.inf)
     # An overflow at the target would otherwise read as certainty, and a gradient scaler would never see it.
@@ -75,9 +82,10 @@ def finish(sums: Sums, rows: Rows, has_targets: bool) -> Scores:
     torch.neg(torch.sub(target, sums.shift, out=log_odds[0]).sub_(log_total), out=log_odds[1])
     logs = logsigmoid(log_odds)
     finite = logs.clamp(min=_VANISHING)
-    (log_target, log_others), (p_target, p_others) = finite, finite.exp()
-
+    log_target, log_others = finite
+    p_target, p_others = finite.exp()
     log_total = log_total.nan_to_num_(nan=torch.nan, neginf=0)
+    # entropy = p_others * (entropy among the others - log p_others) - p_target * log p_target
     among_others = torch.addcdiv(log_total, sums.moment, sums.total, value=-1).nan_to_num_().clamp_(min=0)
     entropy = among_others.sub_(log_others).mul_(p_others).addcmul_(p_target, log_target, value=-1)
     logprobs = logs[0] if has_targets else -logsumexp
@@ -96,7 +104,7 @@ def late_logprobs(target_logits: Tensor, row_scale: Tensor | None, logsumexp: Te
 
 @dataclass(frozen=True)
 class Upstream:
-    """The gradients that arrive for each row's results. All are `[n]`."""
+    """The derivatives of the loss with respect to each row's results. All are `[n]`."""
 
     by_logprobs: Tensor
     by_entropy: Tensor | None = None
@@ -107,12 +115,13 @@ class Upstream:
         return Upstream(self.by_logprobs[index], *others)
 
     def nonzero(self) -> Tensor:
+        """Returns `[n]` flags: whether any of a row's derivatives is not zero."""
         return torch.stack([part != 0 for part in vars(self).values() if part is not None]).any(0)
 
 
 @dataclass(frozen=True)
 class ProductGradient:
-    """The gradient by each row's products, split so that a tile, `[n, columns]`, needs no further pass.
+    """The gradient with respect to each row's products, as `[n]` coefficients of a tile that can enter a GEMM as it is.
 
     At the row's target it is `target`. At every other column it is `factor` times the tile, which holds exp(x) with
     x = z - `shift`. With an entropy gradient the tile holds exp(x) * (`constant` + `linear` * x) instead.
@@ -125,29 +134,35 @@ class ProductGradient:
     linear: Tensor | None = None
 
     def factor_at(self, shift: Tensor) -> Tensor:
-        """For a tile of probabilities at another shift."""
+        """Returns `factor` for a tile whose probabilities are relative to another shift."""
         return self.factor if shift is self.shift else self.factor * (shift - self.shift).exp_()
 
 
 def logprob_gradient(scores: Scores, rows: Rows, head: Head) -> ProductGradient:
-    """`product_gradient` of the log-probs themselves: 1 - p at the target, and -p elsewhere."""
+    """`product_gradient` for an upstream derivative of 1 at the log-probs: 1 - p at the target, and -p elsewhere."""
     return _through_tail(scores.log_target.expm1(), scores.offset.exp(), -head.scale, scores, rows, head)
 
 
 def product_gradient(scores: Scores, upstream: Upstream, rows: Rows, head: Head) -> ProductGradient:
-    """With p each token's probability, the derivatives by its z are:
+    """Applies the chain rule from the scores to the products.
 
-    log-prob: [it is the target] - p;  logsumexp: p;  entropy: -p * (log p + entropy).
+    With p a token's probability, the derivatives with respect to its z are:
+
+        log-prob     1 - p if it is the target, else -p
+        logsumexp    p
+        entropy      -p * (log p + entropy)
     """
     others = -upstream.by_logprobs  # what multiplies p at every token but the target
     target = others * scores.log_target.expm1()
     if upstream.by_logsumexp is not None:
-        target, others = target + upstream.by_logsumexp * scores.log_target.exp(), others + upstream.by_logsumexp
+        target = target + upstream.by_logsumexp * scores.log_target.exp()
+        others = others + upstream.by_logsumexp
     constant = linear = None
     if upstream.by_entropy is not None:
         target = target - upstream.by_entropy * scores.log_target.exp() * (scores.log_target + scores.entropy)
-        constant, linear = others - upstream.by_entropy * (scores.offset + scores.entropy), -upstream.by_entropy
-        # The size goes into the fp32 factor, so that a half-precision tile neither overflows nor underflows.
+        constant = others - upstream.by_entropy * (scores.offset + scores.entropy)
+        linear = -upstream.by_entropy
+        # Their magnitude goes into the fp32 factor, so that a half-precision tile neither overflows nor underflows.
         others = (constant.abs() + linear.abs()).clamp_(min=torch.finfo(constant.dtype).tiny)
         constant, linear = constant / others, linear / others
     gradient = _through_tail(target, others * scores.offset.exp(), head.scale, scores, rows, head)
@@ -157,10 +172,15 @@ def product_gradient(scores: Scores, upstream: Upstream, rows: Rows, head: Head)
 def _through_tail(
     target: Tensor, factor: Tensor, scale: float, scores: Scores, rows: Rows, head: Head
 ) -> ProductGradient:
-    """From derivatives by z to derivatives by the products. A tile already holds the softcap's slope."""
+    """Takes derivatives with respect to z back through the scales, and the target's through the softcap too.
+
+    A tile already holds the softcap's slope at the other columns.
+    """
     if head.softcap is not None:
         target = target * head.cap_slope(scores.target_logits)
     if rows.row_scale is None and scale == 1:
         return ProductGradient(target, factor, scores.shift)
-    slope = scale if rows.row_scale is None else rows.row_scale if scale == 1 else rows.row_scale * scale
+    slope: Tensor | float = scale
+    if rows.row_scale is not None:
+        slope = rows.row_scale if scale == 1 else rows.row_scale * scale
     return ProductGradient(target * slope, factor * slope, scores.shift)

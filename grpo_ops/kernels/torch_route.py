@@ -1,4 +1,4 @@
-"""The tiled PyTorch sweep. It runs on any device, and is tuned for CPU caches."""
+"""The route in plain PyTorch. It runs on any device, is tuned for CPU caches, and is the reference for the others."""
 
 import math
 
@@ -40,7 +40,8 @@ class TorchRoute(Route):
         logits = _without_targets_(block, logits)
 
         peak = logits.amax(1)
-        peak = peak - FP16_HEADROOM if block.rows.hidden.dtype == torch.float16 else peak
+        if block.rows.hidden.dtype == torch.float16:
+            peak = peak - FP16_HEADROOM
         shift = peak.clamp_(min=torch.finfo(peak.dtype).min) if floor is None else torch.maximum(peak, floor)
         exponents = _exponents_(logits, shift)
         in_place = stored is not None and stored.dtype == exponents.dtype
@@ -79,7 +80,7 @@ def _without_targets_(block: Block, logits: Tensor) -> Tensor:
 
 
 def _exponents_(logits: Tensor, shift: Tensor) -> Tensor:
-    """Base-2 exponents: exp2 takes half the time of exp on a CPU."""
+    """Turns z into (z - shift) * log2(e), in place, for exp2: that takes half the time of exp on a CPU."""
     exponents = logits.sub_(shift[:, None]).mul_(_LOG2_E)
     # Subnormal powers slow CPU GEMMs many times over, and -inf would turn the moment into NaN. Both become an
     # exponent whose power is exactly 0.

@@ -1,9 +1,11 @@
-"""Keeps SDPA on CUDA away from cuDNN, and from the math kernel, which builds all scores.
+"""Attention on CUDA: tree attention through FlashAttention, and SDPA kept to the kernels that suit a tree.
 
-cuDNN makes a plan for each shape, and each tree has its own. With a mask it can also give NaN gradients on an H100
+`VarlenFlash` runs all segments in one call of torch's variable-length FlashAttention kernel. Each segment is a sequence
+whose keys and values are copied from its path, without repeating them for grouped query heads.
+
+`tiled_sdpa` keeps SDPA away from cuDNN, and where it can from the math kernel, which builds all scores. cuDNN makes a
+plan for each shape, and every tree has another shape. With a mask it can also give NaN gradients on an H100
 (pytorch/pytorch#196678).
-
-All segments in one call of torch's FlashAttention kernel, on keys and values gathered at the key heads.
 """
 
 import contextlib
@@ -19,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from grpo_ops import _torch_internals as internals
 from grpo_ops.kernels.attention.segments import Attended, Attention, AttentionGradients
 
-_switch = threading.RLock()  # the choice of kernels is one for the whole process
+_switch = threading.RLock()  # `sdpa_kernel` switches kernels for the whole process, not for one thread
 
 
 def has_flash(device: torch.device, dtype: torch.dtype | None) -> bool:
@@ -29,32 +31,6 @@ def has_flash(device: torch.device, dtype: torch.dtype | None) -> bool:
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(device) >= (8, 0)
     )
-
-
-def tiled_sdpa(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
-) -> Tensor:
-    """Takes the arguments of `scaled_dot_product_attention`."""
-    attend = torch.nn.functional.scaled_dot_product_attention
-    if not query.is_cuda:
-        return attend(query, key, value, attn_mask, *args, **kwargs)
-    if kwargs.pop("enable_gqa", False):  # up to torch 2.13, only flash and the math kernel take grouped heads
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    with _switch, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return attend(query, key, value, attn_mask, *args, **kwargs)
-
-
-class _TiledSdpa(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        is_sdpa = function is torch.nn.functional.scaled_dot_product_attention
-        return (tiled_sdpa if is_sdpa else function)(*args, **kwargs or {})
-
-
-def with_tiled_sdpa(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """The model's own calls of SDPA, in this thread, go to `tiled_sdpa`."""
-    return _TiledSdpa() if device.type == "cuda" else contextlib.nullcontext()
 
 
 class VarlenFlash:
@@ -82,7 +58,7 @@ def _arguments(given: Attention) -> dict[str, Any]:
         "value": given.value.index_select(0, paths),
         "cum_seq_q": offsets[0],
         "cum_seq_k": offsets[1],
-        # At 1 it takes its path for decoding, which returns the log-sum-exps in another layout.
+        # At 1 the kernel takes its path for decoding, which returns the log-sum-exps in another layout.
         "max_q": max(2, *(each.query_count for each in segments)),
         "max_k": max(each.key_count for each in segments),
         "dropout_p": 0.0,
@@ -91,3 +67,29 @@ def _arguments(given: Attention) -> dict[str, Any]:
         "window_size_left": -1 if given.window is None else given.window - 1,
         "window_size_right": 0,
     }
+
+
+def tiled_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """`scaled_dot_product_attention`, on CUDA with a kernel that works in tiles."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    if not query.is_cuda:
+        return attend(query, key, value, attn_mask, *args, **kwargs)
+    if kwargs.pop("enable_gqa", False):  # up to torch 2.13, only flash and the math kernel take grouped heads
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    with _switch, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return attend(query, key, value, attn_mask, *args, **kwargs)
+
+
+class _TiledSdpa(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        is_sdpa = function is torch.nn.functional.scaled_dot_product_attention
+        return (tiled_sdpa if is_sdpa else function)(*args, **kwargs or {})
+
+
+def with_tiled_sdpa(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Sends this thread's calls of SDPA, such as the model's own, to `tiled_sdpa`."""
+    return _TiledSdpa() if device.type == "cuda" else contextlib.nullcontext()

@@ -1,4 +1,8 @@
-"""Picks the kernel for a device, a dtype and a size of head, and compares it with dense fp64 on its first use."""
+"""Picks the attention kernel for a device, a dtype and a head size.
+
+The fast kernels are private operators of torch, which may change between releases. So each is compared with dense fp64
+attention on its first use, and plain SDPA runs instead, with a warning, if it fails.
+"""
 
 import functools
 import warnings
@@ -18,16 +22,6 @@ _LARGEST_FLASH_HEAD = 256
 _SEGMENTS, _WINDOW = [(131, 140), (37, 150), (1, 70)], 45
 
 
-def candidates(device: torch.device, dtype: torch.dtype, head_size: int) -> list[AttentionKernel]:
-    """The fastest first. The last is plain SDPA, which serves everywhere."""
-    if device.type == "cpu":
-        return [CpuBlocks(), SdpaBlocks()]
-    # On ROCm, the layout of flash's log-sum-exps depends on the release of torch.
-    if has_flash(device, dtype) and head_size <= _LARGEST_FLASH_HEAD and not torch.version.hip:
-        return [VarlenFlash(), SdpaBlocks()]
-    return [SdpaBlocks()]
-
-
 @functools.cache
 def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> AttentionKernel:
     *faster, last = candidates(device, dtype, head_size)
@@ -43,9 +37,19 @@ def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> A
     return last
 
 
+def candidates(device: torch.device, dtype: torch.dtype, head_size: int) -> list[AttentionKernel]:
+    """Lists the kernels that may run here, the fastest first. The last is plain SDPA, which runs everywhere."""
+    if device.type == "cpu":
+        return [CpuBlocks(), SdpaBlocks()]
+    # On ROCm, the layout of flash's log-sum-exps depends on the release of torch.
+    if has_flash(device, dtype) and head_size <= _LARGEST_FLASH_HEAD and not torch.version.hip:
+        return [VarlenFlash(), SdpaBlocks()]
+    return [SdpaBlocks()]
+
+
 def check_kernel(kernel: AttentionKernel, device: torch.device, dtype: torch.dtype, head_size: int) -> dict[str, float]:
-    """The worst error of the output and of each gradient, beside the largest entry. Raises if one is too large."""
-    generator, worst = torch.Generator(_CPU).manual_seed(0), dict[str, float]()
+    """Returns the worst error of each result in `CHECKED`, relative to its largest entry, or raises."""
+    generator = torch.Generator(_CPU).manual_seed(0)
     offsets = torch.tensor([(0, 0), *_SEGMENTS], device=_CPU).T.cumsum(1).int().contiguous()
     queries, keys = int(offsets[0, -1]), max(count for _, count in _SEGMENTS)
     paths = torch.cat([torch.randperm(keys, generator=generator, device=_CPU)[:count] for _, count in _SEGMENTS])
@@ -53,6 +57,7 @@ def check_kernel(kernel: AttentionKernel, device: torch.device, dtype: torch.dty
         torch.randn(*shape, head_size, generator=generator, dtype=torch.float32, device=_CPU).to(dtype)
         for shape in [(queries, 4)] * 2 + [(keys, 2)] * 2
     )
+    worst: dict[str, float] = {}
     for window in (None, _WINDOW):
         settings = 1.5 / head_size**0.5, window
         segments = Segments(paths.to(device), offsets.to(device), offsets)
@@ -70,20 +75,21 @@ def check_kernel(kernel: AttentionKernel, device: torch.device, dtype: torch.dty
 
 
 def _dense(given: Attention, upstream: Tensor) -> tuple[Tensor, AttentionGradients]:
-    """With one mask over all queries and keys, and derivatives in closed form, since it may run in inference mode."""
+    """Computes the reference with one dense mask. Its gradients are in closed form, as inference mode may be on."""
     visible = torch.zeros(len(given.query), len(given.key), dtype=torch.bool, device=_CPU)
     for segment in given.segments:
         depths = torch.arange(segment.key_count, device=_CPU)
         distance = depths[-segment.query_count :, None] - depths
         is_seen = (distance >= 0) & (distance < (given.window or segment.key_count))
         visible[segment.queries, given.segments.paths[segment.path]] = is_seen
-    # Queries, keys, key heads, a key head's query heads, and a head's entries.
+    # q: queries, k: keys, h: key heads, g: the query heads of one key head, d: a head's entries
     query, upstream = (each.unflatten(1, (given.key.shape[1], -1)) for each in (given.query, upstream))
     scores = torch.einsum("qhgd,khd->hgqk", query, given.key) * given.scale
     weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
     by_weights = torch.einsum("qhgd,khd->hgqk", upstream, given.value)
     by_scores = weights * (by_weights - (weights * by_weights).sum(-1, keepdim=True)) * given.scale
-    return torch.einsum("hgqk,khd->qhgd", weights, given.value).flatten(1, 2), AttentionGradients(
+    attended = torch.einsum("hgqk,khd->qhgd", weights, given.value).flatten(1, 2)
+    return attended, AttentionGradients(
         torch.einsum("hgqk,khd->qhgd", by_scores, given.key).flatten(1, 2),
         torch.einsum("hgqk,qhgd->khd", by_scores, query),
         torch.einsum("hgqk,qhgd->khd", weights, upstream),

@@ -1,4 +1,4 @@
-"""What a kernel for attention over a tree of prefixes is given, and what it must compute."""
+"""The interface of a kernel for attention over a tree of prefixes: what it is given, and what it must compute."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from torch import Tensor
 
 
 class Segment(NamedTuple):
-    queries: slice  # of all queries
-    path: slice  # of `Segments.paths`
+    queries: slice  # its range among all queries
+    path: slice  # its range in `Segments.paths`
 
     @property
     def query_count(self) -> int:
@@ -40,6 +40,8 @@ class Segments:
 
 
 class Attention(NamedTuple):
+    """The inputs of one attention call."""
+
     query: Tensor  # [queries, heads, size]
     key: Tensor  # [keys, key heads, size]
     value: Tensor  # [keys, key heads, size]

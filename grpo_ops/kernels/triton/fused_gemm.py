@@ -1,10 +1,11 @@
-"""The head's GEMM, reduced while each block of logits is still in registers.
+"""The head's GEMM in Triton, which reduces each block of logits while that is still in registers.
 
-A program sees one block of columns, so it cannot know its rows' maxima. It shifts a row by a guess that all blocks
-share, unless its own maximum is too far from that. `merge` then joins the blocks' sums, and rescales the rare rows
-whose blocks disagree.
+`gemm_kernel` runs one program for each block of rows and columns, and writes each block's partial sums. `merge_kernel`
+then adds up the blocks of each row.
 
-Joins the sums of a row's blocks of columns, and brings its stored probabilities to the one shift.
+A program sees only its own columns, so it cannot know a row's maximum, yet the probabilities that it stores must share
+one shift with the other blocks'. So every program shifts a row by the same guess, unless its own maximum is too far
+from that. Only the rare rows whose blocks disagree have their probabilities rescaled by `merge_kernel`.
 """
 
 import torch
@@ -39,9 +40,12 @@ from grpo_ops.kernels.triton.epilogue import (
 )
 from grpo_ops.kernels.triton.runtime import GemmConfig
 
+# How far a block's maximum may lie from the guessed shift.
 # Sampled tokens are seldom less likely than exp(-20), and a row factor that small leaves room for tiny coefficients.
 _REACH = tl.constexpr(20.0)
-_STRIP = tl.constexpr(128 if runtime.INTERPRETED else 64)
+_MERGED_ROWS, _MERGED_BLOCKS = (64, 4) if runtime.INTERPRETED else (1, 512)
+_RESCALED_BLOCKS = tl.constexpr(2 if runtime.INTERPRETED else 8)
+_STRIP = tl.constexpr(128 if runtime.INTERPRETED else 64)  # columns in one store
 
 
 @triton.jit
@@ -94,7 +98,7 @@ def _add_product(
 def _store_in_strips(
     tile_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, first: tl.tensor, stride: tl.tensor, values: tl.tensor
 ) -> None:
-    """A store works on a rearranged copy, and the registers do not hold a second block."""
+    """Stores a block a few columns at a time: a store makes a rearranged copy, and a whole one would spill."""
     if values.shape[1] <= _STRIP:
         store_tile(tile_ptr + rows * stride, live, first + tl.arange(0, values.shape[1]), stride, values)
     else:
@@ -105,7 +109,10 @@ def _store_in_strips(
 
 @triton.jit
 def _shared_shift(peak: tl.tensor, floor: tl.tensor, target: tl.tensor, has_target: tl.tensor) -> tl.tensor:
-    """The guess is the shift so far, else the target's logit. Whatever underflows beside either is negligible."""
+    """Picks a block's shift: the guess if `peak` is within reach of it, and otherwise the block's own maximum.
+
+    The guess is the earlier tiles' shift, or else the target's logit. Whatever underflows beside either is negligible.
+    """
     has_floor = floor > LOWEST
     guess = tl.where(has_floor, floor, tl.where(tl.abs(target) < float("inf"), target, floor))
     in_range = (peak <= guess + _REACH) & (has_floor | has_target | (peak >= guess - _REACH))
@@ -119,7 +126,7 @@ def gemm_kernel(
     weight_strides: tl.tuple,
     adapter_ptr: tl.tensor,  # [width, RANK]
     adapter_strides: tl.tuple,
-    hidden_blocks: tl.tensor,  # the copy engine's descriptors of the first two, or None
+    hidden_blocks: tl.tensor,  # TMA descriptors of the hidden states and the weight, or None
     weight_blocks: tl.tensor,
     floor_ptr: tl.tensor,
     has_floor: tl.tensor,
@@ -172,7 +179,7 @@ def gemm_kernel(
     scaled = without_targets(logits, row_scale, first_column, width, targets)
     peak = tl.max(scaled, 1)
     floor = load_floor(floor_ptr, has_floor, rows, live)
-    if probabilities_ptr.dtype.element_ty == tl.float16:  # too narrow for a guess
+    if probabilities_ptr.dtype.element_ty == tl.float16:  # fp16 has too little range for a guess
         shift = tl.maximum(peak - FP16_HEADROOM, floor)
     else:
         target = tl.load(target_logits_ptr + rows, mask=live, other=0.0)
@@ -187,13 +194,14 @@ def gemm_kernel(
     tl.store(partials_ptrs, shift, mask=live)
     tl.store(partials_ptrs + blocks, total, mask=live)
     tl.store(partials_ptrs + 2 * blocks, moment, mask=live)
-    # A mask, since under a branch the softcap's slope would keep a second block of registers alive.
+    # This is a mask and not a branch, under which the softcap's slope would keep a second block of registers alive.
     wanted = rows < tl.where(keep == KEEP_PROBABILITIES, count, 0)
     probabilities = times_slope(powers, scaled, row_scale, softcap)
     _store_in_strips(probabilities_ptr, rows, wanted, first_column, stride, probabilities)
 
 
 def sweep(block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, config: GemmConfig) -> Sums:
+    """Launches `Route.sweep`: the GEMM, and then the merge of its blocks."""
     (count, width), hidden = block.shape, block.rows.hidden.contiguous()
     weight, adapter = (*block.head.weights, None)[:2]
     assert weight is not None
@@ -238,10 +246,6 @@ def _descriptors(hidden: Tensor, weight: Tensor, config: GemmConfig) -> tuple[Te
 def _suits_copy_engine(operand: Tensor) -> bool:
     aligned = operand.data_ptr() % 16 == 0 and operand.stride(0) * operand.itemsize % 16 == 0
     return aligned and operand.stride(1) == 1 and operand.stride(0) >= operand.shape[1] and operand.numel() > 0
-
-
-_ROWS, _BLOCKS = (64, 4) if runtime.INTERPRETED else (1, 512)
-_RESCALED_BLOCKS = tl.constexpr(2 if runtime.INTERPRETED else 8)
 
 
 @triton.jit(do_not_specialize=["count", "stored_width"])
@@ -298,7 +302,7 @@ def merge(partials: Tensor, probabilities: Tensor, stride: int, block_width: int
     sums = torch.empty((3, count), dtype=torch.float32, device=partials.device)
     runtime.launch(
         merge_kernel,
-        triton.cdiv(count, _ROWS),
+        triton.cdiv(count, _MERGED_ROWS),
         partials.device,
         partials,
         sums,
@@ -308,8 +312,8 @@ def merge(partials: Tensor, probabilities: Tensor, stride: int, block_width: int
         stride,
         stride if stored else 0,
         BLOCK_WIDTH=block_width,
-        ROWS=_ROWS,
-        BLOCKS=_BLOCKS,
+        ROWS=_MERGED_ROWS,
+        BLOCKS=_MERGED_BLOCKS,
         num_warps=4,
     )
     return Sums(*sums)

@@ -1,4 +1,8 @@
-"""The row kernels: from a tile of products to each row's sums, and from a tile of logits to a gradient's."""
+"""Triton kernels that walk along the rows of a tile that is already in memory.
+
+`reduce` runs the online softmax over each row's products, and reads them a second time if it must store probabilities.
+`differentiate` turns a tile of logits into a gradient's tile. Both also read ordinary logits, where they lie.
+"""
 
 import torch
 import triton
@@ -37,7 +41,7 @@ _VECTORS = [*ROW_VECTORS, "floor_ptr", "places_ptr", "index_ptr", "shift_ptr", "
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=_VECTORS)
 def reduce_kernel(
     products_ptr: tl.tensor,  # rows of `stride` entries
-    places_ptr: tl.tensor,  # or None
+    places_ptr: tl.tensor,  # [count]: which of those rows to read, or None for all in order
     step: tl.tensor,
     floor_ptr: tl.tensor,
     has_floor: tl.tensor,
@@ -101,7 +105,7 @@ def reduce_kernel(
 def reduce(
     block: Block, products: Tensor, floor: Tensor | None, keep: Keep, out: Tensor | None, places: Tensor | None = None
 ) -> Sums:
-    """With `places`, the block's rows are those rows of `products`."""
+    """Launches `Route.reduce`. With `places`, the block's rows are those rows of `products`."""
     count = len(block.rows)
     sums = torch.empty((3, count), dtype=torch.float32, device=products.device)
     runtime.launch(
@@ -126,10 +130,10 @@ def reduce(
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=_VECTORS)
 def differentiate_kernel(
     logits_ptr: tl.tensor,  # rows of `stride` entries
-    places_ptr: tl.tensor,  # or None
+    places_ptr: tl.tensor,  # [count]: which of those rows to read, or None for all in order
     step: tl.tensor,
     out_ptr: tl.tensor,  # [any, stride]
-    index_ptr: tl.tensor,  # its rows, or None
+    index_ptr: tl.tensor,  # [count]: which of those rows to write, or None for all in order
     shift_ptr: tl.tensor,
     constant_ptr: tl.tensor,
     linear_ptr: tl.tensor,
@@ -171,7 +175,7 @@ def differentiate(
     places: Tensor | None = None,
     index: Tensor | None = None,
 ) -> None:
-    """With `places` and `index`, the block's rows are those rows of `logits` and of `out`."""
+    """Launches `Route.differentiate`. `places` picks the rows of `logits`, and `index` those of `out`."""
     count, width = block.shape
     runtime.launch(
         differentiate_kernel,

@@ -1,11 +1,11 @@
-"""What the kernels run on, and how they are launched.
+"""Describes the device that the kernels run on, launches them there, and lists the GEMM's block sizes that suit it.
 
-The block sizes that the GEMM may use on each kind of device.
+With `TRITON_INTERPRET=1`, Triton runs kernels on the CPU through NumPy, which is how they are tested without a GPU.
 """
 
+import contextlib
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -31,8 +31,10 @@ def target_of(device: torch.device) -> Target:
     return Target(target.backend, target.arch, properties["max_shared_mem"])
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> None:
-    """The grid has one axis, since only the first may exceed 65,535."""
+def launch(
+    kernel: "triton.JITFunction", programs: int, device: torch.device, *arguments: object, **constants: int
+) -> None:
+    """Launches `programs` instances of a kernel, on a grid of one axis: only the first axis may exceed 65,535."""
     if programs == 0:
         return
     # Triton launches on the current device, wherever its arguments are.
@@ -40,7 +42,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
         kernel[(programs,)](*arguments, **constants, **OPTIONS)
 
 
-def _without_float_warnings() -> Any:
+def _without_float_warnings() -> contextlib.AbstractContextManager[object]:
     import numpy  # the interpreter's own dependency
 
     return numpy.errstate(all="ignore")
@@ -48,6 +50,8 @@ def _without_float_warnings() -> Any:
 
 @dataclass(frozen=True)
 class GemmConfig:
+    """The block of a tile that one program of the Triton GEMM computes, and how it is compiled."""
+
     rows: int
     columns: int
     depth: int  # hidden entries per step
@@ -72,7 +76,7 @@ _AMD = GemmConfig(128, 256, 64, 8, 2), GemmConfig(128, 128, 64, 4, 2)
 
 
 def candidates(target: Target, dtype: torch.dtype, *, softcap: bool) -> list[GemmConfig]:
-    """Those that fit the target. The first is used wherever nothing is timed."""
+    """Lists the configurations that fit the target's shared memory. The first is used wherever nothing is timed."""
     configs: tuple[GemmConfig, ...]
     if target.backend == "interpreter":  # its cost is per step, whatever the size of a block
         return [_HOPPER[0]]
@@ -91,7 +95,7 @@ def candidates(target: Target, dtype: torch.dtype, *, softcap: bool) -> list[Gem
 
 
 def _shared_memory(config: GemmConfig, target: Target, dtype: torch.dtype) -> int:
-    # Tensor cores that read registers, not shared memory, keep one stage there.
+    # Where the tensor cores read registers and not shared memory, one of the stages is held in registers.
     reads_shared = isinstance(target.arch, int) and 90 <= target.arch < 120
     buffers = config.stages if reads_shared else config.stages - 1
     return (config.rows + config.columns) * config.depth * dtype.itemsize * buffers

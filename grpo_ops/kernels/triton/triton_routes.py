@@ -1,4 +1,4 @@
-"""The kernels behind the `Route` interface."""
+"""The `Route` classes that run the Triton kernels."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from grpo_ops.kernels.workspace import Workspace
 
 
 class RowsRoute(Route):
-    """BLAS GEMMs, then one row kernel."""
+    """Multiplies a tile with BLAS, and then reduces it with one row kernel."""
 
     name = "triton_rows"
     overwrites_logits = False
@@ -60,7 +60,7 @@ def _has_contiguous_rows(dense: DenseRows) -> bool:
 
 
 def _in_place(dense: DenseRows, rows: Rows) -> Block:
-    """Ordinary logits have no padding."""
+    """Returns a block for reading ordinary logits where they lie, without padding after their rows."""
     return Block(rows, dense.head(), Workspace(dense.logits.device, alignment=1))
 
 
@@ -78,13 +78,14 @@ class GemmRoute(RowsRoute):
         return 4096, head.widest_share
 
     def scratch_bytes(self, head: Head) -> int:
-        return 0  # three numbers for each block of columns round to that
+        return 0  # it needs only three numbers for each block of columns
 
     def sweep(self, block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, entropy: bool) -> Sums:
         return fused_gemm.sweep(block, floor, keep, out, self.config)
 
 
 def variants(name: str, device: torch.device, dtype: torch.dtype, softcap: bool) -> list[Route]:
+    """Returns the route of this name in each configuration that suits the device."""
     if name == RowsRoute.name:
         return [RowsRoute()]
     return [GemmRoute(config) for config in candidates(runtime.target_of(device), dtype, softcap=softcap)]
