@@ -1,4 +1,4 @@
-"""Time and peak memory of a function, on a CPU or an accelerator."""
+"""Measures the time and peak memory of a function, on a CPU or an accelerator."""
 
 import ctypes
 import gc
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 MIB = 2**20
-Event = dict[str, Any]
+Event = dict[str, Any]  # one entry of a Chrome trace
 Work = Callable[[], object]
 
 
@@ -76,7 +76,7 @@ def peak_memory(work: Work, device: torch.device) -> int:
 
 
 def peak_allocated(work: Work, device: torch.device) -> int:
-    """The same, counting only tensors. It does not vary from run to run."""
+    """Like `peak_memory`, but counts only tensors, and so does not vary from run to run."""
     if device.type != "cpu":
         torch.accelerator.reset_peak_memory_stats(device)
         before = torch.accelerator.memory_allocated(device)
@@ -90,8 +90,8 @@ def peak_allocated(work: Work, device: torch.device) -> int:
 
 
 def cpu_events(work: Work) -> list[Event]:
-    """The host's trace of `work`, with shapes and allocations, in order."""
-    # torch.profiler's would either warn, or take seconds to make an object of each event.
+    """Returns the host's trace of `work`, with shapes and allocations, in order of time."""
+    # torch.profiler.profile would either warn, or take seconds to make an object of each event.
     with torch.autograd.profiler.profile(record_shapes=True, profile_memory=True, use_kineto=True) as profiler:
         work()
     with tempfile.TemporaryDirectory() as directory:
@@ -108,7 +108,8 @@ def describe_hardware(device: torch.device) -> str:
         return str(device)
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    name, threads = model[1] if model else platform.machine(), torch.get_num_threads()
+    name = model[1] if model else platform.machine()
+    threads = torch.get_num_threads()
     return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' * (threads > 1)}"
 
 

@@ -1,6 +1,7 @@
-"""Autocast and autograd, as the ops and the autograd functions meet them.
+"""Reads and sets torch's ambient state: autocast, grad and inference mode, and the random generators.
 
-The random state, for code that runs twice, or that must leave no trace.
+Deferred work runs later than the line that asked for it, and some of it runs twice. It must still see the autocast
+state and the random numbers that the line would have seen.
 """
 
 import contextlib
@@ -13,21 +14,21 @@ from torch.autograd import forward_ad
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """None where autocast is off, or does not exist."""
-    # torch 2.11 cannot trace the proper question.
-    exists = (
-        device.type != "meta" if torch.compiler.is_dynamo_compiling() else torch.amp.is_autocast_available(device.type)
-    )
+    """Returns the dtype of autocast on this device, or None where autocast is off or does not exist."""
+    if torch.compiler.is_dynamo_compiling():  # torch 2.11 cannot trace `is_autocast_available`
+        exists = device.type != "meta"
+    else:
+        exists = torch.amp.is_autocast_available(device.type)
     return torch.get_autocast_dtype(device.type) if exists and torch.is_autocast_enabled(device.type) else None
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
 
 
 @contextlib.contextmanager
 def ordinary_tensors() -> Iterator[None]:
-    """Those made here count their versions, and autograd may save them later, even within inference mode."""
+    """Leaves inference mode, so that tensors made here count their versions, and autograd may save them later."""
     is_tracked = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
         yield
@@ -39,7 +40,7 @@ def gemm_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return dtype if dtype == torch.float64 else autocast_dtype(hidden.device) or dtype
 
 
-def save(ctx: Any, values: Sequence[Any], *, constant_outputs: Sequence[Tensor] = ()) -> None:
+def save(ctx: Any, values: Sequence[object], *, constant_outputs: Sequence[Tensor] = ()) -> None:
     """Saves tensors and plain values for `restore`."""
     ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
     ctx.plain_values = [None if isinstance(value, Tensor) else value for value in values]
@@ -66,18 +67,19 @@ def refuse_forward_mode(*tensors: Tensor | None) -> None:
 
 
 class RandomState:
-    """Of the default generators: the CPU's and these devices'."""
+    """A snapshot of the default generators: the CPU's, and those of the given devices."""
 
     def __init__(self, *devices: torch.device) -> None:
         self._devices = [device for device in dict.fromkeys(devices) if device.type not in ("cpu", "meta")]
         self._states = [torch.get_rng_state(), *(torch.get_device_module(at).get_rng_state(at) for at in self._devices)]
 
     def is_current(self) -> bool:
+        """Whether nothing has drawn a random number since the snapshot."""
         return all(map(torch.equal, self._states, RandomState(*self._devices)._states))
 
     def have_devices_drawn(self) -> bool:
-        """Leaves out the CPU if there is an accelerator: other threads, such as a loader's, draw there."""
-        first = bool(self._devices)
+        """Whether the devices have drawn since. With an accelerator, it ignores the CPU, where a loader may draw."""
+        first = 1 if self._devices else 0
         return not all(map(torch.equal, self._states[first:], RandomState(*self._devices)._states[first:]))
 
     def restore(self) -> None:
@@ -87,7 +89,7 @@ class RandomState:
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:
-        """The block draws from this state, and leaves no trace."""
+        """Lets the block draw from the snapshot, and then puts the generators back as they were."""
         now = RandomState(*self._devices)
         self.restore()
         try:

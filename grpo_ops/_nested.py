@@ -1,4 +1,7 @@
-"""Walks nested arguments. torch's pytree leaves reference cycles behind."""
+"""Walks arguments that are nested in tuples, lists, dicts and slices.
+
+torch's pytree would do, but it leaves reference cycles, which keep tensors alive until the garbage collector runs.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +10,7 @@ _CONTAINERS = tuple, list, dict, slice
 
 
 def map_nested(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Applies `function` inside tuples, lists, dicts and slices."""
+    """Returns a copy of the containers, with `function` applied to each leaf."""
     if not isinstance(value, _CONTAINERS):
         return function(value)
     if isinstance(value, slice):
@@ -17,14 +20,16 @@ def map_nested(value: Any, function: Callable[[Any], Any]) -> Any:
     items = [map_nested(item, function) if isinstance(item, _CONTAINERS) else function(item) for item in value]
     if type(value) is tuple:
         return tuple(items)
-    is_named_result = hasattr(value, "n_fields")  # such as that of topk
-    return type(value)(items) if is_named_result else tuple(items) if isinstance(value, tuple) else items
+    if hasattr(value, "n_fields"):  # a named result of torch's, such as that of topk
+        return type(value)(items)
+    return tuple(items) if isinstance(value, tuple) else items
 
 
 def nested_leaves(value: Any) -> list[Any]:
     leaves, pending = [], [value]
     while pending:
-        if not isinstance(value := pending.pop(), _CONTAINERS):
+        value = pending.pop()
+        if not isinstance(value, _CONTAINERS):
             leaves.append(value)
         elif isinstance(value, slice):
             pending += value.step, value.stop, value.start

@@ -1,4 +1,10 @@
-"""Frozen dataclasses as text, because an op schema has no type for them. A new field then changes no schema."""
+"""Passes frozen dataclasses through ops as text, because an op's schema has no type for them.
+
+Only the fields that differ from their defaults are written, so a new field changes no schema:
+
+    encode(LossConfig(beta=0.1, loss_type="grpo")) == "loss_type='grpo',beta=0.1"
+    decode(LossConfig, "beta=0.1") == LossConfig(beta=0.1)
+"""
 
 import ast
 import functools
@@ -9,7 +15,7 @@ T = TypeVar("T")
 
 
 class Settings:
-    """Base of the dataclasses that travel through ops as `name=value,name=value`."""
+    """The base of such dataclasses. A subclass checks its fields in `__post_init__`, and then calls `_encode`."""
 
     _text: str
     _kind: ClassVar[Any]  # the class that the text is read back as, whatever a user's subclass adds or changes

@@ -1,4 +1,8 @@
-"""Errors that name the argument. Only ops may read a tensor's values: see `ops.checks`."""
+"""Checks of arguments, with errors that name the argument, what was given and what was expected.
+
+The `require_` functions read no tensor's values, so `torch.compile` can trace them. Values are checked inside ops (see
+`ops/checks.py`), which call the `refuse_` functions once they have found a bad one.
+"""
 
 import math
 import numbers
@@ -12,7 +16,7 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ID_DTYPES = (torch.int64, torch.int32)
 
 
-def require_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None = None) -> None:
+def require_tensor(name: str, value: object, dtypes: Sequence[torch.dtype] | None = None) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
     if dtypes is not None and value.dtype not in dtypes:
@@ -21,7 +25,7 @@ def require_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None =
         raise TypeError(f"{name} has dtype {value.dtype}; expected real numbers")
 
 
-def require_ids(name: str, value: Any) -> None:
+def require_ids(name: str, value: object) -> None:
     require_tensor(name, value, _ID_DTYPES)
 
 
@@ -34,7 +38,8 @@ def require_number(name: str, value: Any, *, positive: bool) -> None:
     is_number = isinstance(value, (int, float, numbers.Real)) and type(value) is not bool
     if not is_number:
         raise TypeError(f"{name} is a {type(value).__name__}; expected a number")
-    if not (0 if positive else -math.inf) < value < math.inf:
+    lowest = 0 if positive else -math.inf
+    if not lowest < value < math.inf:
         raise ValueError(f"{name} is {value}; expected a {'positive, ' if positive else ''}finite number")
 
 
@@ -50,7 +55,7 @@ def require_aligned(logits_shape: Sequence[int], tokens: Tensor) -> None:
 
 
 def require_vocabulary(name: str, shape: Sequence[int], logits_shape: Sequence[int]) -> None:
-    """That other logits have the same rows and vocabulary."""
+    """Checks that the logits have a vocabulary, and that `shape`, of other logits, is the same as theirs."""
     if len(logits_shape) == 0 or logits_shape[-1] == 0:
         raise ValueError(f"logits has shape {tuple(logits_shape)}; expected [..., vocabulary] with at least one token")
     if len(shape) != len(logits_shape) or tuple(shape[:-1]) != tuple(logits_shape[:-1]):
@@ -62,7 +67,7 @@ def require_vocabulary(name: str, shape: Sequence[int], logits_shape: Sequence[i
         )
 
 
-def require_reduction(reduction: Any) -> None:
+def require_reduction(reduction: object) -> None:
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction is {reduction!r}; expected 'none', 'sum' or 'mean'")
 

@@ -1,1 +1,1 @@
-"""The public functions on logits: they check their arguments, and call an op."""
+"""The public functions on logits. Each checks its arguments and calls an op, on deferred and ordinary logits alike."""

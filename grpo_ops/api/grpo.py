@@ -1,6 +1,10 @@
-"""`grpo_loss` and `loss_from_logprobs`."""
+"""`grpo_loss` and `loss_from_logprobs`.
 
-from typing import TYPE_CHECKING, Any
+Both accept several shapes and devices for their arguments. The helpers check them, and bring them to the one form that
+the ops take: `[B, T]` on the device of the logits, with B = 1 for a packed batch.
+"""
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -48,9 +52,9 @@ def grpo_loss(
         tokens: `[B, T]` ids. A packed batch is one row, `[1, T]` or `[T]`.
         advantages: One per sequence, or one per token.
         mask: Which tokens count, as 0 and 1. The others are never computed, and may hold anything.
-        old_logprobs: Those of the policy that was rolled out. Without them the ratio is 1.
-        ref_logprobs: Those of the reference policy, for `config.beta`.
-        sampler_logprobs: Those that the inference engine reported; NaN where it had none.
+        old_logprobs: The log-probs of the policy that was rolled out. Without them the ratio is 1.
+        ref_logprobs: The log-probs of the reference policy, for `config.beta`.
+        sampler_logprobs: The log-probs that the inference engine reported; NaN where it had none.
         temperature: As in `selective_log_softmax`.
         support: As in `selective_log_softmax`.
         cu_seqlens: A packed batch's boundaries, from 0 to T.
@@ -71,8 +75,9 @@ def grpo_loss(
         mask, row_scale, support = (None if tensor is None else tensor[None] for tensor in rows)
         logits, targets = logits[None], Targets(targets.tokens[None], mask, row_scale, support, with_entropy)
     out = public.grpo_loss(logits, targets, batch)
-    entropy = _like(out.entropy, tokens) if return_entropy else None
-    return _output(out.loss, _like(out.logprobs, tokens), entropy, metric_names(batch, with_entropy), out.metrics)
+    entropy = _shaped_like(tokens, out.entropy) if return_entropy else None
+    logprobs = _shaped_like(tokens, out.logprobs)
+    return _output(out.loss, logprobs, entropy, metric_names(batch, with_entropy), out.metrics)
 
 
 def loss_from_logprobs(
@@ -107,7 +112,8 @@ def loss_from_logprobs(
     elif needs_entropy(config):
         raise ValueError("entropy is None; expected a tensor, since config sets entropy_coef or top_entropy_quantile")
     refuse_forward_mode(logprobs, entropy)
-    loss, measured, _ = objective(_as_rows(logprobs), _as_rows(entropy), _as_rows(live), batch)
+    entropy_rows = None if entropy is None else _as_rows(entropy)
+    loss, measured, _ = objective(_as_rows(logprobs), entropy_rows, _as_rows(live), batch)
     names = metric_names(batch, entropy is not None)
     return _output(loss, logprobs.detach(), None if entropy is None else entropy.detach(), names, measured)
 
@@ -117,18 +123,18 @@ def _output(loss: Tensor, logprobs: Tensor, entropy: Tensor | None, names: list[
     return LossOutput(loss, logprobs, entropy, metrics, counts)
 
 
-def _like(scores: Tensor, tokens: Tensor) -> Tensor:
+def _shaped_like(tokens: Tensor, scores: Tensor) -> Tensor:
     return scores if tokens.ndim == 2 else scores[0].detach()
 
 
-def _as_rows(tensor: Tensor | None) -> Any:
-    return tensor[None] if tensor is not None and tensor.ndim == 1 else tensor
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor[None] if tensor.ndim == 1 else tensor
 
 
 def _prepare_batch(
-    like: Tensor,  # of the tokens' shape and device
+    like: Tensor,  # has the tokens' shape and device
     advantages: Tensor,
-    known: dict[str, Tensor | None],  # log-probs, by name
+    known: dict[str, Tensor | None],  # the old, reference and sampler log-probs, by their arguments' names
     cu_seqlens: Tensor | None,
     num_tokens: float | Tensor | None,
     steps: int,
@@ -185,7 +191,8 @@ def _prepare_boundaries(cu_seqlens: Tensor | None, like: Tensor) -> Tensor | Non
 def _prepare_advantages(advantages: Tensor, like: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     validation.require_tensor("advantages", advantages)
     sequences = like.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    shape, advantages = tuple(advantages.shape), advantages.detach().to(like.device)
+    shape = tuple(advantages.shape)
+    advantages = advantages.detach().to(like.device)
     if shape == (sequences,) or shape == (sequences, 1):
         return advantages.reshape(sequences)
     if shape == tuple(like.shape) or (cu_seqlens is not None and shape == (like.shape[-1],)):

@@ -68,6 +68,10 @@ def prepare_targets(
     support: Tensor | None,
     with_entropy: bool,
 ) -> tuple[Tensor, Targets]:
+    """Checks the arguments, moves them to the logits' device, and turns the temperature into a scale for each row.
+
+    The logits come back unchanged, unless the temperature requires grad: then they are divided by it.
+    """
     validation.require_tensor("logits", logits, validation.FLOAT_DTYPES)
     validation.require_ids("tokens", tokens)
     validation.require_aligned(logits.shape, tokens)

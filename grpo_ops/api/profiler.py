@@ -1,6 +1,7 @@
-"""`profile`: a trace of any training code, for TensorBoard and Perfetto.
+"""`profile`, which traces any training code for TensorBoard and Perfetto, and the table of where the ops' time went.
 
-Reads from a trace where the ops' time went.
+The kernels label each GEMM with the head as a phase, such as `grpo_ops/score`. `costs_by_phase` adds up the time within
+those labels. On a GPU a label covers only the host's launches, so each kernel is charged to the phase that launched it.
 """
 
 import bisect
@@ -14,7 +15,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,6 +22,9 @@ from grpo_ops._measure import Event
 from grpo_ops._torch_internals import profiler_is_running
 from grpo_ops.kernels.gemms import PHASE_PREFIX
 
+BETWEEN_PHASES = "between phases"
+_PRODUCT_OPS = ("aten::mm", "aten::addmm")
+_PRODUCT_KERNEL = "gemm_kernel"  # the Triton GEMM, whose time includes its epilogue
 # torch-tb-profiler links a kernel to the operator that launched it through events of the category "runtime".
 _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
 
@@ -61,7 +64,7 @@ def profile(directory: str | os.PathLike[str], *, table: bool = False) -> Iterat
         print(format_costs(costs_by_phase(trace["traceEvents"]), seconds))
 
 
-def adapt_for_tensorboard(events: list[dict[str, Any]]) -> None:
+def adapt_for_tensorboard(events: list[Event]) -> None:
     for event in events:
         if event.get("cat") in _LAUNCH_CATEGORIES:
             event["cat"] = "runtime"
@@ -69,25 +72,20 @@ def adapt_for_tensorboard(events: list[dict[str, Any]]) -> None:
             event["cat"] = "cpu_op"  # its operator view leaves annotations out
 
 
-BETWEEN_PHASES = "between phases"
-_PRODUCT_OPS = ("aten::mm", "aten::addmm")
-_PRODUCT_KERNEL = "gemm_kernel"  # the Triton GEMM, whose time includes its epilogue
-
-
 @dataclass
 class Cost:
-    """Seconds: of the host in a CPU's trace, and of the kernels in a GPU's."""
+    """The seconds that a phase took: the host's in a CPU's trace, and the kernels' in a GPU's."""
 
     total: float = 0.0
-    products: float = 0.0
+    products: float = 0.0  # the part of `total` that is in GEMMs
     calls: int = 0
 
 
 class _Spans:
-    """Those of the events that no other contains, searchable by time."""
+    """The outermost of some events. `around` finds the one within which another event starts, on the same thread."""
 
     def __init__(self, events: Iterable[Event]) -> None:
-        self._by_thread: dict[Any, list[Event]] = defaultdict(list)
+        self._by_thread: dict[int | str, list[Event]] = defaultdict(list)
         self.events: list[Event] = []
         for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
             if self.around(event) is None:
@@ -101,7 +99,7 @@ class _Spans:
 
 
 def costs_by_phase(events: list[Event]) -> dict[str, Cost]:
-    """For the events of a trace that `grpo_ops.profile` wrote."""
+    """Adds up each phase's time, from the events of a trace that `grpo_ops.profile` wrote."""
 
     def spans(matches: Callable[[str], bool]) -> _Spans:
         return _Spans(event for event in events if event.get("cat") == "cpu_op" and matches(event["name"]))
@@ -134,7 +132,7 @@ def costs_by_phase(events: list[Event]) -> dict[str, Cost]:
 
 
 def format_costs(costs: dict[str, Cost], seconds: float) -> str:
-    """`seconds` is the time of all that was traced."""
+    """Lays the costs out as a table. `seconds` is the duration of the whole trace."""
     outside = Cost(max(0.0, seconds - sum(cost.total for cost in costs.values())))
     whole = Cost(seconds, sum(cost.products for cost in costs.values()))
     lines = [f"{'Phase':<18}{'Calls':>7}{'GEMM ms':>10}{'Rest ms':>10}{'Share':>8}"]
@@ -145,7 +143,7 @@ def format_costs(costs: dict[str, Cost], seconds: float) -> str:
 
 
 def _launches(events: list[Event]) -> list[tuple[Event, Event]]:
-    """Each piece of a device's work, after the host's call that started it."""
+    """Pairs each host call that launched work on a device with that work."""
     calls = {event["args"].get("correlation"): event for event in events if event.get("cat") == "runtime"}
     work = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
     return [(calls[event["args"]["correlation"]], event) for event in work if event["args"]["correlation"] in calls]

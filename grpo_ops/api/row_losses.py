@@ -19,7 +19,7 @@ from grpo_ops.ops.mapping.user_code import UserFunction
 def map_rows(
     fn: Callable[..., Tensor], logits: Tensor, *others: Tensor, mask: Tensor | None = None, reduction: str = "none"
 ) -> Tensor:
-    """`fn` of each row of logits, a few rows at a time. The result has their leading shape, and is 0 where masked.
+    """Applies `fn` to the logits, a few rows at a time. The result has their leading shape, and is 0 where masked.
 
     Args:
         fn: Takes real `[n, V]` logits in fp32 (fp64 for fp64) and the same rows of each of `others`, and returns `[n]`
@@ -34,25 +34,11 @@ def map_rows(
     validation.require_tensor("logits", logits, validation.FLOAT_DTYPES)
     validation.require_vocabulary("logits", logits.shape, logits.shape)
     validation.require_reduction(reduction)
-    rows = logits, *(_as_rows(f"others[{number}]", other, logits) for number, other in enumerate(others))
+    rows = logits, *(_prepare_other(f"others[{number}]", other, logits) for number, other in enumerate(others))
     is_logits = tuple(each.is_floating_point() and each.shape == logits.shape for each in rows)
-    function, mask = (
-        UserFunction(fn, is_logits, reduction != "none"),
-        prepare_mask(mask, logits.shape[:-1], logits.device),
-    )
+    function = UserFunction(fn, is_logits, reduction != "none")
+    mask = prepare_mask(mask, logits.shape[:-1], logits.device)
     return user_rows.map_rows(logits, function, mask, reduction, *rows[1:])
-
-
-def _as_rows(name: str, other: Tensor, logits: Tensor) -> Tensor:
-    validation.require_tensor(name, other)
-    if other.shape[: logits.ndim - 1] != (leading := logits.shape[:-1]):
-        raise ValueError(f"{name} has shape {tuple(other.shape)}; expected one that starts with {tuple(leading)}")
-    if isinstance(other, DeferredLogits):
-        if other.ndim != logits.ndim:  # such as one column, whose copy is an ordinary tensor
-            other = other.clone()
-        elif not is_narrow(other.shape[-1], logits.shape[-1]):
-            validation.require_vocabulary(name, other.shape, logits.shape)
-    return other.to(logits.device)
 
 
 def divergence(
@@ -65,11 +51,11 @@ def divergence(
     temperature: float = 1.0,
     reduction: str = "none",
 ) -> Tensor:
-    """Of each row's distribution from the teacher's, in fp32 (fp64 for fp64). Only the student gets a gradient.
+    """The divergence of each row's distribution from the teacher's, in fp32 (fp64 for fp64).
 
     Args:
         logits: The student's `[..., V]`, deferred or ordinary.
-        teacher: The same, from a head of any hidden size.
+        teacher: The teacher's, from a head of any hidden size. They get no gradient.
         kind: `"reverse_kl"` is KL(student ‖ teacher), `"forward_kl"` the other way, and `"jsd"` the generalised
             Jensen-Shannon divergence.
         mix: For `"jsd"`, the mixture is `(1 - mix) * student + mix * teacher`.
@@ -80,5 +66,19 @@ def divergence(
     validation.require_tensor("logits", logits, validation.FLOAT_DTYPES)
     validation.require_tensor("teacher", teacher, validation.FLOAT_DTYPES)
     check_divergence(logits.shape, teacher.shape, kind, mix, temperature, reduction)
-    mask, teacher = prepare_mask(mask, logits.shape[:-1], logits.device), teacher.detach().to(logits.device)
+    mask = prepare_mask(mask, logits.shape[:-1], logits.device)
+    teacher = teacher.detach().to(logits.device)
     return ops.divergence(logits, teacher, mask, kind, float(mix), float(temperature), reduction)
+
+
+def _prepare_other(name: str, other: Tensor, logits: Tensor) -> Tensor:
+    validation.require_tensor(name, other)
+    leading = logits.shape[:-1]
+    if other.shape[: logits.ndim - 1] != leading:
+        raise ValueError(f"{name} has shape {tuple(other.shape)}; expected one that starts with {tuple(leading)}")
+    if isinstance(other, DeferredLogits):
+        if other.ndim != logits.ndim:  # such as one column, whose copy is an ordinary tensor
+            other = other.clone()
+        elif not is_narrow(other.shape[-1], logits.shape[-1]):
+            validation.require_vocabulary(name, other.shape, logits.shape)
+    return other.to(logits.device)

@@ -1,4 +1,7 @@
-"""The `grpo-ops` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`."""
+"""The `grpo-ops` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`, and its docstring is its help.
+"""
 
 import argparse
 import importlib

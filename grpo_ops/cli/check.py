@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import platform
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,15 @@ _TEMPERATURE = 0.7
 _SMALL_HEADS = (192, 512, None), (83, 301, 20.0)  # H, V, softcap. Aligned and odd sizes compile to different code.
 _LARGE_HEAD = 256, 32001, None  # enough weights for `auto` to time the routes
 _ATTENTION_HEAD = 128
-_Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor]  # hidden, weight, bias, tokens, mask, advantages
+
+
+class _Problem(NamedTuple):
+    hidden: Tensor  # [B, T, H]
+    weight: Tensor  # [V, H]
+    bias: Tensor | None  # [V]
+    tokens: Tensor  # [B, T]
+    mask: Tensor  # [B, T]
+    advantages: Tensor  # [B]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     device = _device(arguments.device)
     print(_environment(device), end="\n\n")
+    routes_pass = _check_routes(device)
+    attention_passes = _check_attention(device)
+    failed = not (routes_pass and attention_passes)
+    print("Some checks FAILED." if failed else "All checks passed.")
+    return int(failed)
+
+
+def _check_routes(device: torch.device) -> bool:
     print(f"| route | dtype | {' | '.join(_COLUMNS)} | result |\n|{' --- |' * (len(_COLUMNS) + 3)}")
     notes, failed = [], False
     for route in (*_ROUTES, "auto"):
@@ -43,8 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
             name = str(dtype).removeprefix("torch.")
             try:
                 errors = _errors(route, dtype, device)
-                cells, passed = [f"{error:.1e}" for error in errors], _within_tolerance(errors, dtype)
-                notes += _choice(device, dtype) if route == "auto" else []
+                cells = [f"{error:.1e}" for error in errors]
+                passed = _within_tolerance(errors, dtype)
+                if route == "auto":
+                    notes += _choice(device, dtype)
             except Exception as error:  # the other rows still belong in the report
                 notes.append(f"{route} in {name} raised {type(error).__name__}: {error}")
                 cells, passed = ["-"] * len(_COLUMNS), False
@@ -53,9 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(
         "\nWorst errors over several heads and losses: absolute for scores, relative for gradients.", *notes, sep="\n"
     )
-    failed |= not _check_attention(device)
-    print("Some checks FAILED." if failed else "All checks passed.")
-    return int(failed)
+    return not failed
 
 
 def _check_attention(device: torch.device) -> bool:
@@ -106,12 +123,13 @@ def _version(name: str) -> str:
 
 
 def _choice(device: torch.device, dtype: torch.dtype) -> list[str]:
-    """What `auto` has just decided for the large head."""
+    """Describes what `auto` has just decided for the large head."""
     size, width, softcap = _LARGE_HEAD
     head = Head((torch.empty(width, size, dtype=dtype, device=device),), None, 1.0, softcap, dtype)
     decision = decide(head, grpo_ops.KernelOptions())
     timed = sorted(decision.seconds.items(), key=lambda item: item[1])
-    winner, ending = decision.route or "'torch'", ":" if timed else ", without timing."
+    winner = decision.route or "'torch'"
+    ending = ":" if timed else ", without timing."
     return [
         f"For a head of {width:,} x {size}, auto takes {winner}{ending}",
         *(f"  {seconds * 1e3:8.2f} ms  {route}" for route, seconds in timed),
@@ -126,23 +144,23 @@ def _within_tolerance(errors: list[float], dtype: torch.dtype) -> bool:
 
 
 def _errors(route: str, dtype: torch.dtype, device: torch.device) -> list[float]:
-    """The worst error in each of `_COLUMNS`, over every way in which gradients are taken."""
+    """Returns the worst error in each of `_COLUMNS`, over every way in which gradients are taken."""
     worst = torch.zeros(len(_COLUMNS), dtype=torch.float64)
     for size, width, softcap in [_LARGE_HEAD] if route == "auto" else _SMALL_HEADS:
-        inputs = _inputs(size, width, dtype, with_bias=softcap is not None)
+        problem = _problem(size, width, dtype, with_bias=softcap is not None)
         for trainable, bonus, recompute in ((False, 0, False), (True, 0, False), (True, 0.1, False), (True, 0, True)):
             options = grpo_ops.KernelOptions(route=route, recompute=recompute)
             fused = functools.partial(_fused, softcap=softcap, bonus=bonus, options=options)
             dense = functools.partial(_dense, softcap=softcap, bonus=bonus)
-            found = _results(fused, inputs, trainable, device, dtype)
-            expected = _results(dense, inputs, trainable, torch.device("cpu"), torch.float64)
+            found = _results(fused, problem, trainable, device, dtype)
+            expected = _results(dense, problem, trainable, torch.device("cpu"), torch.float64)
             for column, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
                 error = (ours - theirs).abs().max() if column < 2 else (ours - theirs).norm() / theirs.norm()
                 worst[column] = worst[column].maximum(error)  # keeps a NaN
     return worst.tolist()
 
 
-def _inputs(size: int, width: int, dtype: torch.dtype, *, with_bias: bool) -> _Inputs:
+def _problem(size: int, width: int, dtype: torch.dtype, *, with_bias: bool) -> _Problem:
     generator = torch.Generator().manual_seed(0)
     hidden = torch.randn(3, size // 3 + 1, size, generator=generator)  # H rows or more take the loss in one pass
     weight = torch.randn(width, size, generator=generator) * 3 / size**0.5
@@ -150,24 +168,30 @@ def _inputs(size: int, width: int, dtype: torch.dtype, *, with_bias: bool) -> _I
     tokens = torch.randint(width, hidden.shape[:2], generator=generator)
     tokens[:, ::2] = (hidden @ weight.T).argmax(-1)[:, ::2]
     mask = torch.rand(tokens.shape, generator=generator) < 0.8
-    return hidden.to(dtype), weight.to(dtype), bias, tokens, mask, torch.tensor([1.0, 0.0, -0.5])
+    return _Problem(hidden.to(dtype), weight.to(dtype), bias, tokens, mask, torch.tensor([1.0, 0.0, -0.5]))
 
 
 def _results(
-    loss_of: Callable[..., tuple[Tensor, ...]],
-    inputs: _Inputs,
+    loss_of: Callable[[_Problem], tuple[Tensor, ...]],
+    problem: _Problem,
     trainable: bool,
     device: torch.device,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    hidden, weight, bias = (None if tensor is None else tensor.to(device, dtype, copy=True) for tensor in inputs[:3])
-    leaves = [tensor.requires_grad_() for tensor in (hidden, weight)[: 1 + trainable] if tensor is not None]
-    loss, *scores = loss_of(hidden, weight, bias, *(tensor.to(device) for tensor in inputs[3:]))
-    return [tensor.detach().cpu().double() for tensor in (*scores, *torch.autograd.grad(loss, leaves))]
+    """Returns the log-probs, the entropies and the gradients, in fp64 on the CPU."""
+    hidden = problem.hidden.to(device, dtype, copy=True).requires_grad_()
+    weight = problem.weight.to(device, dtype, copy=True).requires_grad_(trainable)
+    bias = None if problem.bias is None else problem.bias.to(device, dtype)
+    tokens, mask, advantages = (tensor.to(device) for tensor in (problem.tokens, problem.mask, problem.advantages))
+    loss, *scores = loss_of(_Problem(hidden, weight, bias, tokens, mask, advantages))
+    gradients = torch.autograd.grad(loss, [hidden, weight] if trainable else [hidden])
+    return [tensor.detach().cpu().double() for tensor in (*scores, *gradients)]
 
 
-def _fused(*inputs: Tensor, softcap: float | None, bonus: float, options: grpo_ops.KernelOptions) -> tuple[Tensor, ...]:
-    hidden, weight, bias, tokens, mask, advantages = inputs
+def _fused(
+    problem: _Problem, softcap: float | None, bonus: float, options: grpo_ops.KernelOptions
+) -> tuple[Tensor, ...]:
+    hidden, weight, bias, tokens, mask, advantages = problem
     logits = grpo_ops.defer_logits(hidden, weight, bias, softcap=softcap, options=options)
     config = grpo_ops.LossConfig(loss_type="bnpo", entropy_coef=bonus)
     out = grpo_ops.grpo_loss(logits, tokens, advantages, mask=mask, temperature=_TEMPERATURE, config=config)
@@ -175,11 +199,12 @@ def _fused(*inputs: Tensor, softcap: float | None, bonus: float, options: grpo_o
     return out.loss, out.logprobs, out.entropy
 
 
-def _dense(*inputs: Tensor, softcap: float | None, bonus: float) -> tuple[Tensor, ...]:
-    hidden, weight, bias, tokens, mask, advantages = inputs
+def _dense(problem: _Problem, softcap: float | None, bonus: float) -> tuple[Tensor, ...]:
+    hidden, weight, bias, tokens, mask, advantages = problem
     logits = torch.nn.functional.linear(hidden, weight, bias)
-    everything = ((logits if softcap is None else softcap * torch.tanh(logits / softcap)) / _TEMPERATURE).log_softmax(
-        -1
-    )
-    logprobs, entropy = everything.gather(-1, tokens[..., None])[..., 0], -(everything.exp() * everything).sum(-1)
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    everything = (logits / _TEMPERATURE).log_softmax(-1)
+    logprobs = everything.gather(-1, tokens[..., None])[..., 0]
+    entropy = -(everything.exp() * everything).sum(-1)
     return -(logprobs * advantages[:, None] + bonus * entropy)[mask].mean(), logprobs * mask, entropy * mask

@@ -1,9 +1,4 @@
-"""The demo's task: a long prompt, which a group shares, and an answer that can be checked.
-
-Train a small language model with GRPO and LoRA on a task with a verifiable reward.
-
-What the demo prints after training.
-"""
+"""Train a small language model with GRPO and LoRA on a task with a verifiable reward."""
 
 import argparse
 import os
@@ -12,7 +7,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +16,9 @@ import grpo_ops
 from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved
 from grpo_ops.cli.support import CommandError, default_device, import_extra, loading, positive_int, require_route
 from grpo_ops.kernels.options import ROUTES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 NAMES = (
     "Anna Ben Clara David Emma Frank Grace Henry Iris Jack Kate Leo Mary Nick Olga Paul Rose Sam Tina Victor".split()
@@ -31,10 +29,18 @@ JOBS = (
 CITIES = (
     "Paris London Berlin Madrid Rome Vienna Dublin Oslo Cairo Tokyo Boston Sydney Toronto Athens Delhi Lima".split()
 )
-RESIDENTS = 12
+RESIDENTS = 12  # people in each prompt's list
+PROMPTS_PER_STEP = 2
+GROUP_SIZE = 8  # answers sampled for each prompt
+MAX_NEW_TOKENS = 16
+UNSEEN = 24  # tasks that are held out of training
+SHOWN = 4  # of those, how many are printed
+_LEVELS = 10  # lines in the plot of the reward
 
 
 class Task(NamedTuple):
+    """Asks where someone in a list of people lives. The list makes a long prompt, which a group's answers share."""
+
     directory: str
     job: str
     city: str
@@ -43,13 +49,14 @@ class Task(NamedTuple):
     def draw(cls, generator: random.Random) -> "Task":
         people = list(zip(*(generator.sample(words, RESIDENTS) for words in (NAMES, JOBS, CITIES)), strict=True))
         directory = "\n".join(f"{name} is a {job} and lives in {city}." for name, job, city in people)
-        return cls(directory, *generator.choice(people)[1:])
+        _, job, city = generator.choice(people)
+        return cls(directory, job, city)
 
     @property
     def question(self) -> str:
         return f"Where does the {self.job} live?"
 
-    def prompt(self, tokenizer: Any) -> str:
+    def prompt(self, tokenizer: "PreTrainedTokenizerBase") -> str:
         text = f"Here is a list of people.\n\n{self.directory}\n\n{self.question} Answer in one sentence."
         if tokenizer.chat_template is None:
             return f"{text}\n"
@@ -58,20 +65,10 @@ class Task(NamedTuple):
         )
 
     def reward(self, answer: str, finished: bool) -> float:
-        """Half for naming the right city and no other, and half for then being this whole sentence and no more."""
+        """Gives 0.5 for naming the right city and no other, and 1 for exactly the expected sentence."""
         if set(re.findall(r"\w+", answer)) & set(CITIES) != {self.city}:
             return 0.0
         return 1.0 if finished and answer.strip() == f"The {self.job} lives in {self.city}." else 0.5
-
-
-PROMPTS_PER_STEP, GROUP_SIZE, MAX_NEW_TOKENS = 2, 8, 16
-UNSEEN, SHOWN = 24, 4
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
-    parser.add_argument("--steps", type=positive_int, default=50, help="optimiser steps (default: %(default)s)")
-    parser.add_argument("--route", choices=ROUTES, default="auto", help="the loss's kernels (default: %(default)s)")
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,70 @@ class Rollout:
     rewards: Tensor  # [B]
 
 
-def roll_out(model: Any, tokenizer: Any, tasks: list[Task], samples: int) -> Rollout:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
+    parser.add_argument("--steps", type=positive_int, default=50, help="optimiser steps (default: %(default)s)")
+    parser.add_argument("--route", choices=ROUTES, default="auto", help="the loss's kernels (default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    torch.manual_seed(0)
+    generator = random.Random(0)
+    device, options = default_device(), grpo_ops.KernelOptions(route=arguments.route)
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if has_bf16 else torch.float32  # PEFT keeps the adapters in fp32
+    require_route(arguments.route, device, dtype)
+    model, tokenizer = load(arguments.model, device, dtype)
+    model = grpo_ops.compile(model, strict=True, options=options)
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-3)
+
+    place = f"on {model.device} in {str(dtype).removeprefix('torch.')}"
+    print(f"Teaching {arguments.model} {place} to look someone up in a list of {RESIDENTS} people.\n")
+    unseen = [Task.draw(generator) for _ in range(UNSEEN)]
+    before = roll_out(model, tokenizer, unseen, 1)
+    rewards = []
+    started = time.monotonic()
+    for step in range(1, arguments.steps + 1):
+        rollout = roll_out(model, tokenizer, [Task.draw(generator) for _ in range(PROMPTS_PER_STEP)], GROUP_SIZE)
+        output = train_step(model, optimizer, rollout)
+        rewards.append(rollout.rewards.mean().item())
+        print(
+            f"step {step:>3}/{arguments.steps}  reward {rewards[-1]:.2f}  entropy {output.metrics['entropy']:.2f}  "
+            f"tokens {rollout.loss_mask.sum():>3}  {time.monotonic() - started:4.0f} s",
+            flush=True,
+        )
+
+    print(f"\n{curve(rewards)}")
+    after = roll_out(model, tokenizer, unseen, 1)
+    for task, old, new in zip(unseen[:SHOWN], before.answers, after.answers, strict=False):
+        print(f"\n{task.question} (The list says {task.city}.)\n  before: {old!r}\n  after:  {new!r}")
+    print(f"\nOn {UNSEEN} lists that it never trained on:")
+    for name, each in (("before", before.rewards), ("after", after.rewards)):
+        print(f"  {name + ':':<8}the right city {(each > 0).sum()} times, the whole sentence {(each == 1).sum()} times")
+    print(f"\n{operators(lambda: train_step(model, optimizer, rollout))}")
+    if device.type == "cpu" and arguments.route.startswith("triton"):
+        print("\nThe step is not timed, since Triton's interpreter says nothing about speed.")
+    else:
+        print(f"\n{step_beside_plain(model, options, rollout)}")
+    return 0
+
+
+def load(name: str, device: torch.device, dtype: torch.dtype) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+    transformers, peft = import_extra("transformers", "demo"), import_extra("peft", "demo")
+    transformers.logging.disable_progress_bar()
+    with loading(name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16))  # PEFT's default: q_proj and v_proj
+    if tokenizer.eos_token is None:
+        raise CommandError(f"the tokenizer of {name!r} has no end-of-sequence token, which the reward needs")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model.to(device).eval(), tokenizer  # no dropout, so the policy that trains is the one that sampled
+
+
+def roll_out(
+    model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", tasks: list[Task], samples: int
+) -> Rollout:
     texts = [task.prompt(tokenizer) for task in tasks]
     prompts = tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
     prompt_ids, prompt_mask = prompts.input_ids.to(model.device), prompts.attention_mask.to(model.device)
@@ -112,7 +172,7 @@ def roll_out(model: Any, tokenizer: Any, tasks: list[Task], samples: int) -> Rol
     return Rollout(prompt_ids, prompt_mask, completion_ids, mask, mask.clone(), answers, scores)
 
 
-def train_step(model: Any, optimizer: torch.optim.Optimizer, rollout: Rollout) -> grpo_ops.LossOutput:
+def train_step(model: "PreTrainedModel", optimizer: torch.optim.Optimizer, rollout: Rollout) -> grpo_ops.LossOutput:
     groups = rollout.rewards.view(-1, GROUP_SIZE)
     advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).flatten()
     logits = grpo_ops.completion_forward(
@@ -130,66 +190,6 @@ def train_step(model: Any, optimizer: torch.optim.Optimizer, rollout: Rollout) -
     return output
 
 
-def load(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    transformers, peft = import_extra("transformers", "demo"), import_extra("peft", "demo")
-    transformers.logging.disable_progress_bar()
-    with loading(name):
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16))  # PEFT's default: q_proj and v_proj
-    if tokenizer.eos_token is None:
-        raise CommandError(f"the tokenizer of {name!r} has no end-of-sequence token, which the reward needs")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return model.to(device).eval(), tokenizer  # no dropout, so the policy that trains is the one that sampled
-
-
-def run(arguments: argparse.Namespace) -> int:
-    torch.manual_seed(0)
-    generator = random.Random(0)
-    device, options = default_device(), grpo_ops.KernelOptions(route=arguments.route)
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.bfloat16 if has_bf16 else torch.float32  # PEFT keeps the adapters in fp32
-    require_route(arguments.route, device, dtype)
-    model, tokenizer = load(arguments.model, device, dtype)
-    model = grpo_ops.compile(model, strict=True, options=options)
-    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-3)
-
-    place = f"on {model.device} in {str(dtype).removeprefix('torch.')}"
-    print(f"Teaching {arguments.model} {place} to look someone up in a list of {RESIDENTS} people.\n")
-    unseen = [Task.draw(generator) for _ in range(UNSEEN)]
-    before, rewards, started = roll_out(model, tokenizer, unseen, 1), [], time.monotonic()
-    for step in range(1, arguments.steps + 1):
-        rollout = roll_out(model, tokenizer, [Task.draw(generator) for _ in range(PROMPTS_PER_STEP)], GROUP_SIZE)
-        output = train_step(model, optimizer, rollout)
-        rewards.append(rollout.rewards.mean().item())
-        print(
-            f"step {step:>3}/{arguments.steps}  reward {rewards[-1]:.2f}  entropy {output.metrics['entropy']:.2f}  "
-            f"tokens {rollout.loss_mask.sum():>3}  {time.monotonic() - started:4.0f} s",
-            flush=True,
-        )
-
-    print(f"\n{curve(rewards)}")
-    after = roll_out(model, tokenizer, unseen, 1)
-    for task, old, new in zip(unseen[:SHOWN], before.answers, after.answers, strict=False):
-        print(f"\n{task.question} (The list says {task.city}.)\n  before: {old!r}\n  after:  {new!r}")
-    print(f"\nOn {UNSEEN} lists that it never trained on:")
-    for name, each in (("before", before.rewards), ("after", after.rewards)):
-        print(f"  {name + ':':<8}the right city {(each > 0).sum()} times, the whole sentence {(each == 1).sum()} times")
-    print(f"\n{operators(lambda: train_step(model, optimizer, rollout))}")
-    if device.type == "cpu" and arguments.route.startswith("triton"):
-        print("\nThe step is not timed, since Triton's interpreter says nothing about speed.")
-    else:
-        group = (
-            each[:GROUP_SIZE]
-            for each in (rollout.prompt_ids, rollout.prompt_mask, rollout.completion_ids, rollout.completion_mask)
-        )
-        print(f"\n{step_beside_plain(model, options, *group)}")
-    return 0
-
-
-_LEVELS = 10
-
-
 def curve(rewards: list[float]) -> str:
     width = 2 if len(rewards) <= 50 else 1
     lines = [
@@ -200,7 +200,7 @@ def curve(rewards: list[float]) -> str:
     return "\n".join(["Reward by step", *(line.rstrip() for line in lines), "    +" + "-" * (width * len(rewards))])
 
 
-def operators(step: Callable[[], Any]) -> str:
+def operators(step: Callable[[], object]) -> str:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints an error about having no GPU
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
@@ -210,11 +210,12 @@ def operators(step: Callable[[], Any]) -> str:
     return "\n".join(["The library's ops in a profile of one more step (host time, callees included):", *rows])
 
 
-def step_beside_plain(
-    model: Any, options: grpo_ops.KernelOptions, prompts: Tensor, prompt_mask: Tensor, tokens: Tensor, mask: Tensor
-) -> str:
-    """Measures the forward pass, the loss and the backward pass, on one group of the last rollout."""
-    device, trainable = tokens.device, [parameter for parameter in model.parameters() if parameter.requires_grad]
+def step_beside_plain(model: "PreTrainedModel", options: grpo_ops.KernelOptions, rollout: Rollout) -> str:
+    """Measures the forward pass, the loss and the backward pass, on the rollout's first group."""
+    prompts, prompt_mask = rollout.prompt_ids[:GROUP_SIZE], rollout.prompt_mask[:GROUP_SIZE]
+    tokens, mask = rollout.completion_ids[:GROUP_SIZE], rollout.completion_mask[:GROUP_SIZE]
+    device = tokens.device
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     advantages = torch.linspace(-1, 1, len(tokens), device=device)
 
     def ours() -> None:

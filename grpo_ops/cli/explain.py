@@ -1,6 +1,7 @@
 """Show what the FX pass makes of a model, from its config alone."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,26 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=positive_int, default=1024, help="tokens in each (default: %(default)s)")
 
 
-class _AnyValue(TorchFunctionMode):
-    """Tensors without data have no value to branch on. Whichever way the trunk goes, it ends in the same head."""
-
-    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if function in _READS and args[0].is_meta:
-            return function(torch.zeros(args[0].shape, dtype=args[0].dtype), *args[1:])
-        if function in (Tensor.nonzero, torch.nonzero) and args[0].is_meta:
-            return function(torch.zeros(args[0].shape), *args[1:], **(kwargs or {})).to("meta")
-        return function(*args, **(kwargs or {}))
-
-
-def explain_without_weights(model: nn.Module) -> Explanation:
-    if hasattr(model, "set_experts_implementation"):
-        model.set_experts_implementation("eager")  # type: ignore[operator]
-    with _AnyValue():
-        return explain_forward(
-            model, {"input_ids": torch.zeros((2, 8), dtype=torch.long, device="meta"), "use_cache": False}
-        )
-
-
 def run(arguments: argparse.Namespace) -> int:
     model = model_without_weights(arguments.model)
     try:
@@ -50,3 +31,24 @@ def run(arguments: argparse.Namespace) -> int:
         ) from error
     print(with_batch(report, (arguments.batch, arguments.tokens)))
     return 0
+
+
+def explain_without_weights(model: nn.Module) -> Explanation:
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # type: ignore[operator]
+    input_ids = torch.zeros((2, 8), dtype=torch.long, device="meta")
+    with _AnyValue():
+        return explain_forward(model, {"input_ids": input_ids, "use_cache": False})
+
+
+class _AnyValue(TorchFunctionMode):
+    """Answers reads of meta tensors as if they held zeros. Whichever way the trunk branches, it ends in the head."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function in _READS and args[0].is_meta:
+            return function(torch.zeros(args[0].shape, dtype=args[0].dtype), *args[1:])
+        if function in (Tensor.nonzero, torch.nonzero) and args[0].is_meta:
+            return function(torch.zeros(args[0].shape), *args[1:], **(kwargs or {})).to("meta")
+        return function(*args, **(kwargs or {}))

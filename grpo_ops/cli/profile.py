@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     from torch.utils.flop_counter import FlopCounterMode  # imports Triton, which the other commands may not need
 
     workload, device, options = read_workload(arguments)
-    options = replace(options, **{name: getattr(arguments, name) for name in ("row_tile", "column_tile", "recompute")})
+    options = replace(
+        options, row_tile=arguments.row_tile, column_tile=arguments.column_tile, recompute=arguments.recompute
+    )
     if arguments.model is None:
         inputs = workload.make_inputs(device)
         step, weight = inputs.step(options), inputs.weight
@@ -66,6 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _bare(workload: Workload, weight: Tensor) -> Work:
+    """Returns the yardstick: the logits' GEMM alone, with nothing done to its result."""
     # A CPU's sweep multiplies in fp32 whatever the dtype.
     weight = weight.detach().float() if weight.is_cpu else weight
     hidden = torch.randn(workload.tokens, workload.hidden, dtype=weight.dtype, device=weight.device)

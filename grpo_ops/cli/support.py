@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import importlib
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -15,7 +15,7 @@ class CommandError(Exception):
     """A fault that the user can mend, reported in one line without a traceback."""
 
 
-def import_extra(module: str, extra: str) -> Any:
+def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -18,8 +18,8 @@ from grpo_ops.kernels.options import KernelOptions
 
 _CPU_TILES = {"column_tile": (512, 1024, 2048, 4096, 8192), "row_tile": (128, 256, 512, 1024, 2048)}
 _DEVICE_TILES = {"column_tile": (4096, 16384, 32768, 65536, 2**20), "row_tile": (1024, 2048, 4096, 8192, 16384)}
-_LEAST_GAIN = 0.02
-_FINAL_ROUNDS = 7  # of two equal variants, one wins with every run by chance once in 3,432 times
+_LEAST_GAIN = 0.02  # the share of the time that other options must save to be preferred
+_FINAL_ROUNDS = 7  # by chance, all 7 runs of a variant beat all 7 of an equal one once in 3,432 times
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--json is {arguments.json}, whose folder does not exist")
     if arguments.model is not None:
         workload = _shaped_like(arguments.model, workload)
-    inputs, best = workload.make_inputs(device), start
+    inputs = workload.make_inputs(device)
+    best = start
     print(f"{workload} on {describe_hardware(device)}")
     # One field at a time: a full grid would take ten times as long.
     for field in ("route", "recompute", "column_tile", "row_tile"):
@@ -60,7 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _shaped_like(name: str, workload: Workload) -> Workload:
-    if (head := find_head(model_without_weights(name))) is None or getattr(head, "weight", torch.empty(0)).ndim != 2:
+    head = find_head(model_without_weights(name))
+    if head is None or getattr(head, "weight", torch.empty(0)).ndim != 2:
         raise CommandError(f"the head of {name!r} is no linear layer; give --hidden and --vocabulary")
     vocabulary, hidden = head.get_parameter("weight").shape
     return replace(workload, vocabulary=vocabulary, hidden=hidden)
@@ -69,12 +71,12 @@ def _shaped_like(name: str, workload: Workload) -> Workload:
 def _candidates(
     field: str, best: KernelOptions, start: KernelOptions, workload: Workload, device: torch.device
 ) -> Iterator[KernelOptions]:
+    """Yields `best` with other values of one field. `start` has what the user asked for."""
     if field == "route":
         if start.route == "auto" and device.type != "cpu":
-            routes = ("torch", "triton_rows", "triton_gemm")
-            yield from (
-                replace(best, route=name) for name in routes if not obstacle(name, device, DTYPES[workload.dtype])
-            )
+            for name in ("torch", "triton_rows", "triton_gemm"):
+                if not obstacle(name, device, DTYPES[workload.dtype]):
+                    yield replace(best, route=name)
     elif field == "recompute":
         if workload.head == "trainable" and start.workspace_bytes is not None:
             yield replace(best, recompute=True)
@@ -93,6 +95,7 @@ def _candidates(
 
 
 def _race(title: str, inputs: Inputs, entrants: list[KernelOptions], rounds: int) -> dict[KernelOptions, Timing]:
+    """Times and prints each of the options that can run."""
     print(f"\n{title}")
     working = {}
     for options in dict.fromkeys(entrants):
@@ -119,11 +122,12 @@ def _winner(timings: dict[KernelOptions, Timing], incumbent: KernelOptions) -> K
 
 
 def _is_clear_gain(challenger: Timing | None, incumbent: Timing) -> bool:
-    """Its slowest run beats the other's fastest."""
+    """Whether the challenger is faster by a margin, and even its slowest run beats the incumbent's fastest."""
     if challenger is None or challenger.median > incumbent.median * (1 - _LEAST_GAIN):
         return False
     return max(challenger.samples) < min(incumbent.samples)
 
 
 def _source(options: KernelOptions) -> str:
+    """Returns the options as Python code."""
     return f"KernelOptions({encode(options).replace(',', ', ')})"

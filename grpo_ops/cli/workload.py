@@ -14,7 +14,7 @@ from grpo_ops.kernels.options import ROUTES, KernelOptions
 
 SEQUENCES = 8
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PRODUCTS = {"no-grad": 1, "frozen": 2, "trainable": 3}  # with the head, as plain PyTorch runs them
+PRODUCTS = {"no-grad": 1, "frozen": 2, "trainable": 3}  # the GEMMs with the head that plain PyTorch runs
 _LOGIT_STD = 3.0
 _CONFIG = grpo_ops.LossConfig(loss_type="bnpo")
 
@@ -26,7 +26,7 @@ class SampleBatch:
     advantages: Tensor  # [B]
 
     def run(self, logits: Tensor, leaves: list[Tensor]) -> tuple[Tensor, ...]:
-        """The loss's gradients by `leaves`; without any, the log-probs."""
+        """Returns the loss's gradients with respect to `leaves`, or the log-probs if there are none."""
         if not leaves:
             return (grpo_ops.selective_log_softmax(logits, self.tokens, mask=self.mask),)
         output = grpo_ops.grpo_loss(logits, self.tokens, self.advantages, mask=self.mask, config=_CONFIG)
@@ -64,7 +64,8 @@ class Workload:
         return 2 * self.tokens * self.hidden * self.vocabulary
 
     def make_batch(self, device: torch.device) -> SampleBatch:
-        generator, length = torch.Generator().manual_seed(0), self.tokens // SEQUENCES
+        generator = torch.Generator().manual_seed(0)
+        length = self.tokens // SEQUENCES
         tokens = torch.randint(self.vocabulary, (SEQUENCES, length), generator=generator)
         advantages = torch.linspace(-1.5, 1.5, SEQUENCES)
         mask = torch.ones_like(tokens, dtype=torch.bool)
@@ -74,8 +75,9 @@ class Workload:
         return SampleBatch(tokens.to(device), mask.to(device), advantages.to(device))
 
     def make_inputs(self, device: torch.device) -> Inputs:
-        """Peaked logits, as a trained model's are: most targets are likely, and some are not."""
-        batch, generator = self.make_batch(device), torch.Generator(device).manual_seed(0)
+        """Makes inputs whose logits are peaked, as a trained model's are: most targets are likely, and some are not."""
+        batch = self.make_batch(device)
+        generator = torch.Generator(device).manual_seed(0)
         weight = torch.randn(self.vocabulary, self.hidden, generator=generator, device=device).div_(self.hidden**0.5)
         hidden = torch.randn(*batch.tokens.shape, self.hidden, generator=generator, device=device) * _LOGIT_STD
         others = math.log(self.vocabulary) + _LOGIT_STD**2 / 2  # about the logsumexp of the other logits
@@ -88,7 +90,10 @@ class Workload:
 
 
 def bare_products(hidden: Tensor, weight: Tensor, count: int, rows: int, columns: int) -> Work:
-    """The first `count` of the GEMMs for logits, dH and dW, tile by tile into buffers that already exist."""
+    """Returns a yardstick that runs only the first `count` of the GEMMs for logits, d hidden and d weight.
+
+    It works in tiles of `rows` by `columns`, and writes into buffers that already exist.
+    """
     chunks, tiles = hidden.detach().flatten(0, -2).split(rows), weight.detach().split(columns)
     buffer, d_hidden = chunks[0].new_zeros(len(chunks[0]) * len(tiles[0])), torch.zeros_like(chunks[0])
     d_weights = [torch.zeros_like(tile) for tile in tiles] if count > 2 else []

@@ -1,4 +1,8 @@
-"""Moves between tensors that all ranks of a `Shard` hold alike and those that they split over the vocabulary."""
+"""Differentiable collectives, for when the logits of a head that is split over ranks must be built after all.
+
+They move between tensors that every rank holds whole and tensors that are split along the vocabulary. Every rank
+computes the same loss, so the gradient of a gather is each rank's own slice, and not a sum over the ranks.
+"""
 
 from typing import Any
 
@@ -11,17 +15,19 @@ from grpo_ops.distributed.shard import Shard
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, shard: str) -> Tensor:
-    """The logits of the whole vocabulary, from this rank's rows of the head."""
+    """Computes the logits of the whole vocabulary, given this rank's rows of the head."""
     layout = decode(Shard, shard)
     return _Joined.apply(torch.nn.functional.linear(_Replicated.apply(hidden, layout), weight, bias), layout)
 
 
 def own_rows(parameter: Tensor, shard: str) -> Tensor:
-    """This rank's rows of a `[V, ...]` tensor that is not split, such as an adapter's."""
+    """Returns this rank's rows of a `[V, ...]` tensor that every rank holds whole, such as an adapter's."""
     return _Split.apply(parameter, decode(Shard, shard))
 
 
 class _Replicated(torch.autograd.Function):
+    """Passes the hidden states on, and sums their gradient over the ranks."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, shard: Shard) -> Tensor:
         ctx.shard = shard
@@ -34,6 +40,8 @@ class _Replicated(torch.autograd.Function):
 
 
 class _Joined(torch.autograd.Function):
+    """Gathers all ranks' columns of the logits."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, shard: Shard) -> Tensor:
         ctx.shard = shard
@@ -46,6 +54,8 @@ class _Joined(torch.autograd.Function):
 
 
 class _Split(torch.autograd.Function):
+    """Takes this rank's rows, and gathers their gradient from all ranks."""
+
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, shard: Shard) -> Tensor:
         ctx.shard = shard

@@ -1,8 +1,7 @@
-"""DeepSpeed's habits, and its private names."""
+"""Recognises DeepSpeed's parameters and hooks. It goes by attributes and names, so that DeepSpeed is never imported."""
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ HOOK_NODES = "PreBackwardFunctionForModuleBackward", "PostBackwardFunctionModule
 
 
 def is_partitioned(parameter: Tensor) -> bool:
-    """Whether ZeRO stage 3 holds it."""
+    """Whether ZeRO stage 3 manages this parameter."""
     return hasattr(parameter, "ds_id")
 
 
@@ -27,23 +26,23 @@ def refuse_partitioned(weight: Tensor) -> None:
 
 
 def trains_a_copy(parameter: Tensor) -> bool:
-    """Whether any stage of ZeRO does, so that the optimizer never sees the parameter itself."""
+    """Whether ZeRO, at any stage, trains a copy of this parameter, so that the optimizer never sees it."""
     return parameter.requires_grad and (is_partitioned(parameter) or hasattr(parameter, "_hp_mapping"))
 
 
-def _is_deepspeed_s(function: Any) -> bool:
-    return (getattr(function, "__module__", None) or "").startswith("deepspeed.")
-
-
 def without_zero_linear() -> contextlib.AbstractContextManager[None]:
-    """For a head's forward: ZeRO stage 3's own `linear` would build the logits."""
-    return native_linear_instead(_is_deepspeed_s)
+    """Restores torch's `linear` while a head runs. ZeRO stage 3 replaces it with one that would build the logits."""
+    return native_linear_instead(_is_from_deepspeed)
 
 
-def guard_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """DeepSpeed may average over micro-batches in a hook on the model's outputs, which fused gradients go around."""
+def guard_hook(hook: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
+    """Makes a DeepSpeed hook on deferred logits raise if it would have scaled their gradient.
 
-    def guarded(gradient: Tensor | None) -> Any:
+    DeepSpeed may average over micro-batches in a hook on the model's outputs. The ops send their gradients straight to
+    the hidden states, past that hook, so they would silently be too large.
+    """
+
+    def guarded(gradient: Tensor | None) -> Tensor | None:
         if gradient is not None:
             return hook(gradient)
         if (scaled := hook(torch.ones((), device="cpu"))) is not None and scaled != 1:
@@ -53,4 +52,8 @@ def guard_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
             )
         return None
 
-    return guarded if _is_deepspeed_s(hook) else hook
+    return guarded if _is_from_deepspeed(hook) else hook
+
+
+def _is_from_deepspeed(function: object) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("deepspeed.")

@@ -1,6 +1,12 @@
-"""Heads whose weight is a DTensor. Imported only once one is met, since `torch.distributed.tensor` loads slowly."""
+"""Supports a head whose weight is a DTensor, split over the vocabulary as `ColwiseParallel` splits it.
 
-from collections.abc import Sequence
+`local_head` turns the operands into this rank's ordinary tensors, on which the ops run. `PlacedLogits` then answers the
+parallel style's output hook, which expects a DTensor and would gather all logits.
+
+This module is imported only once a DTensor is met, since `torch.distributed.tensor` loads slowly.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +22,7 @@ from grpo_ops._validation import FLOAT_DTYPES
 from grpo_ops.distributed.shard import Shard
 
 
-def local_head(hidden: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None, str]:
+def local_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, str]:
     """This rank's hidden states, weight and bias, as ordinary tensors whose gradients reach the DTensors.
 
     The fourth result is an encoded `Shard`, or "" if every rank holds the whole vocabulary.
@@ -25,9 +31,8 @@ def local_head(hidden: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor, 
         raise TypeError("weight is an ordinary tensor; expected a DTensor, since hidden or bias is one")
     mesh, placements = weight.device_mesh, weight.placements
     split = [number for number, placement in enumerate(placements) if not placement.is_replicate()]
-    if len(split) > 1 or any(
-        placements[number] != Along(0) or type(placements[number]) is not Along for number in split
-    ):
+    splits_rows = all(placements[number] == Along(0) and type(placements[number]) is Along for number in split)
+    if len(split) > 1 or not splits_rows:
         raise ValueError(
             f"The head's weight is a DTensor placed as {placements}; expected Shard(0), the vocabulary, on at most one "
             "mesh dimension and Replicate() on the others, as ColwiseParallel places it"
@@ -49,7 +54,7 @@ def local_head(hidden: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor, 
             f"The head's weight is a DTensor of {type(local).__name__} in {local.dtype}; expected ordinary "
             "floating-point shards. Leave a tensor-parallel head out of quantisation."
         )
-    bias = None if bias is None else bias.to_local()
+    bias = bias.to_local() if isinstance(bias, DTensor) else None
     return _replicated(hidden, weight, split), local, bias, encode(shard)
 
 
@@ -67,7 +72,10 @@ def _replicated(hidden: Tensor, weight: DTensor, split: list[int]) -> Tensor:
 
 
 def require_same_hidden(hidden: Tensor, shard: Shard) -> None:
-    """FSDP2's resting weights are also Shard(0). Only its rows, which differ between ranks, give it away."""
+    """Raises unless all ranks hold the same hidden states.
+
+    Outside its forward pass, a weight under FSDP2 is also `Shard(0)`. Only its ranks' different batches tell it apart.
+    """
     size = hidden.detach().nan_to_num(0, 0, 0).abs().sum(dtype=torch.float64)
     parts = torch.stack(shard.gather(torch.stack([size.new_full((), hidden.numel()), size])))
     if not torch.allclose(parts.amin(0), parts.amax(0), rtol=1e-6, atol=0):
@@ -79,10 +87,10 @@ def require_same_hidden(hidden: Tensor, shard: Shard) -> None:
 
 
 class PlacedLogits(DTensor):
-    """What a parallel style's output hook gets: deferred logits that claim any placement without moving data."""
+    """Deferred logits that pose as a DTensor for a parallel style's output hook. `redistribute` moves no data."""
 
-    whole: Tensor  # deferred
-    placements: tuple[Placement, ...] = ()  # DTensor's own are properties of a spec
+    whole: Tensor  # the deferred logits, over the whole vocabulary
+    placements: tuple[Placement, ...] = ()  # this and the mesh replace properties that read a DTensor's spec
     device_mesh: Any = None
 
     @classmethod
@@ -93,10 +101,11 @@ class PlacedLogits(DTensor):
 
     @classmethod
     def product(cls, whole: Tensor, weight: Any) -> "PlacedLogits":
+        """Places the logits as `linear` with this DTensor weight would."""
         placements = [Along(whole.ndim - 1) if part.is_shard() else part for part in weight.placements]
         return cls.of(whole, weight.device_mesh, placements)
 
-    def redistribute(self, device_mesh: Any = None, placements: Any = None, **_: Any) -> "PlacedLogits":
+    def redistribute(self, device_mesh: Any = None, placements: Any = None, **_: object) -> "PlacedLogits":
         columns = Along(-1), Along(self.ndim - 1)
         if not all(placement.is_replicate() or placement in columns for placement in placements):
             raise ValueError(
@@ -105,7 +114,7 @@ class PlacedLogits(DTensor):
             )
         return self.of(self.whole, self.device_mesh, placements)
 
-    def to_local(self, **_: Any) -> Tensor:
+    def to_local(self, **_: object) -> Tensor:
         if any(part.is_shard() and self.device_mesh.size(dim) > 1 for dim, part in enumerate(self.placements)):
             raise ValueError(
                 "The head returns each rank's own slice of the vocabulary, as ColwiseParallel() does by default, and a "
@@ -114,11 +123,13 @@ class PlacedLogits(DTensor):
             )
         return self.whole
 
-    def full_tensor(self, **_: Any) -> Tensor:
+    def full_tensor(self, **_: object) -> Tensor:
         return self.whole
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
         first = next(leaf for leaf in nested_leaves((args, kwargs)) if isinstance(leaf, cls))
         args, kwargs = map_nested((args, kwargs or {}), lambda leaf: leaf.whole if isinstance(leaf, cls) else leaf)
         result = function(*args, **kwargs)

@@ -1,4 +1,7 @@
-"""A head whose vocabulary is split over ranks. Every rank of the group scores the same rows."""
+"""`Shard`: one rank's part of a vocabulary that is split over a tensor-parallel group, and that group's collectives.
+
+Every rank scores the same rows against its own columns. The ranks then exchange a few sums for each row, never logits.
+"""
 
 from dataclasses import dataclass
 
@@ -33,10 +36,12 @@ class Shard(Settings):
 
     @property
     def widest(self) -> int:
+        """The most columns that any rank holds."""
         return -(-self.vocabulary_size // self.ranks)
 
     @property
     def width(self) -> int:
+        """The number of columns that this rank holds."""
         return min(self.widest, self.vocabulary_size - self.start)
 
     def sum_(self, partial: Tensor) -> Tensor:
@@ -55,7 +60,7 @@ class Shard(Settings):
         return whole.narrow(dim, self.start, self.width)
 
     def join(self, part: Tensor, dim: int) -> Tensor:
-        """Every rank's `own_part`, put together again."""
+        """Gathers every rank's `own_part` into the whole tensor."""
         shape = list(part.shape)
         shape[dim] = self.widest
         padded = part.new_zeros(shape)
@@ -65,7 +70,7 @@ class Shard(Settings):
     def require_same_rows(self, device: torch.device, **rows: Tensor | None) -> None:
         """Raises on every rank unless all hold the same integers. Otherwise their collectives would not pair up.
 
-        Entries of `tokens` that `mask` hides may differ. A rank that is the odd one out by a bad value names it.
+        Entries of `tokens` that `mask` hides may differ. A rank that holds an invalid mask or id says that instead.
         """
         tokens, mask = rows.get("tokens"), rows.get("mask")
         if tokens is not None and mask is not None:
@@ -86,7 +91,7 @@ class Shard(Settings):
 
 
 def _fingerprint(values: Tensor | None, device: torch.device) -> Tensor:
-    """The number of entries, and a sum that depends on where each one is."""
+    """Returns the number of entries, and a checksum that depends on their order."""
     if values is None:
         return torch.zeros(2, dtype=torch.int64, device=device)
     positions = torch.arange(1, values.numel() + 1, device=device)

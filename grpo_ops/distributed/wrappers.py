@@ -1,4 +1,9 @@
-"""What DDP, FSDP, ZeRO and DTensor do to a model, and to its head's parameters before the logits are used."""
+"""Recognises what DDP, FSDP, ZeRO and DTensor do to a model, and keeps a head's parameters usable under them.
+
+Deferred logits read the head's weight after the model's forward pass has returned. By then FSDP may have freed the
+gathered weight's memory, so `hold` copies it first. These wrappers also run collectives whenever a module runs, so a
+pass that only one rank makes would hang the others: `is_sharded` and `sharding_groups` tell callers of that.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -15,11 +20,11 @@ PASS_THROUGH_NODES = {internals.DDP_OUTPUT_NODE, *deepspeed.HOOK_NODES}
 
 
 class Held(NamedTuple):
-    """A parameter's values, for as long as the logits need them."""
+    """A head's parameter, in a form that stays valid for as long as the logits need it."""
 
     values: Tensor
-    master: Tensor | None = None  # what the optimizer updates in its place
-    has_unknown_master: bool = False  # then any optimizer's step may have changed it
+    master: Tensor | None = None  # the shard that the optimizer updates in its place
+    has_unknown_master: bool = False  # if so, any optimizer's step may have changed the parameter
 
 
 def is_distributed() -> bool:
@@ -40,32 +45,36 @@ def dtensors_of(head: nn.Module) -> list[Tensor]:
 
 
 def as_dtensor(tensor: Any, dtensors: Sequence[Tensor]) -> Any:
-    """Without gradients, transformers hands a parallel head its own shards as ordinary tensors."""
-    for parameter in dtensors if internals.is_plain(tensor) and not torch.is_grad_enabled() else ():
-        if internals.share_memory(local_part(parameter), tensor) and local_part(parameter).shape == tensor.shape:
-            return parameter
+    """Returns the DTensor of which `tensor` is the local shard, or else `tensor`.
+
+    Without gradients, transformers hands a parallel head its own shards as ordinary tensors.
+    """
+    if internals.is_plain(tensor) and not torch.is_grad_enabled():
+        for parameter in dtensors:
+            if internals.share_memory(local_part(parameter), tensor) and local_part(parameter).shape == tensor.shape:
+                return parameter
     return tensor
 
 
 @internals.without_dynamo
 def unplaced(logits: Any) -> Any:
-    """The deferred logits within `dtensor.PlacedLogits`, and anything else as it is."""
+    """Returns the deferred logits within a `dtensor.PlacedLogits`, and anything else as it is."""
     return getattr(logits, "whole", logits) if is_dtensor(logits) else logits
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """`model` without the wrappers of DDP, FSDP, DeepSpeed or `torch.compile`."""
+    """Returns `model` without the wrappers of DDP, FSDP, DeepSpeed or `torch.compile`."""
     children = list(model.named_children())
     return unwrapped(children[0][1]) if len(children) == 1 and children[0][0] in internals.WRAPPED_MODULES else model
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether running it takes collectives, so that no rank may run it more often than another."""
+    """Whether running the model takes collectives, so that no rank may run it more often than another."""
     return is_distributed() and any(is_dtensor(each) or is_gathered(each) for each in model.parameters())
 
 
 def sharding_groups(module: nn.Module) -> list["torch.distributed.ProcessGroup"]:
-    """The ranks with which `module` gathers its weights as it runs. None of them may run it more often than another."""
+    """Returns the groups over which `module` gathers its weights. All of their ranks must run it equally often."""
     if not is_distributed():
         return []
     from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
@@ -101,12 +110,12 @@ def hold(parameter: Tensor) -> Held:
     whole = internals.base_of(parameter)
     if internals.is_flat_parameter(whole):  # FSDP1 frees it in the same way
         return Held(parameter.clone(), has_unknown_master=whole.requires_grad)
-    # ZeRO's third stage only lets go of the gathered memory, which an alias keeps alive.
+    # ZeRO stage 3 only drops its reference to the gathered memory, so an alias keeps that alive.
     return Held(parameter, has_unknown_master=deepspeed.trains_a_copy(whole))
 
 
 def is_gathered(parameter: Tensor) -> bool:
-    """Whether a wrapper has gathered this for the forward pass, so that its module's code cannot be run later."""
+    """Whether a wrapper gathers this parameter only for the forward pass, so that its module cannot run later."""
     if deepspeed.is_partitioned(parameter) or internals.is_flat_parameter(internals.base_of(parameter)):
         return True
     return is_distributed() and any(parameter is found for found, _, _ in internals.fsdp_gathered_parameters())

@@ -1,9 +1,14 @@
-"""A drop-in for TRL's `GRPOTrainer`.
+"""A drop-in replacement for TRL's `GRPOTrainer`.
 
-TRL calls `model(..., labels=..., fused_lm_head=True)` for log-probs. It is handed a stand-in for the model there, so
-its own code still batches the images, runs the entropy controller and writes every log.
+TRL gets log-probs by calling `model(..., labels=..., fused_lm_head=True)`. The subclass hands it a `_StandIn` for the
+model, which answers that call through grpo_ops. TRL's own code thus still batches the images, runs the entropy
+controller and writes every log.
 
-Brings a prompt's completions back into one micro-batch, after TRL has shuffled them.
+If the loss is TRL's stock one, the stand-in also computes it with `grpo_loss`, in the same sweep, and TRL's loss runs
+only for its logs. If a subclass or another release may have changed it, TRL's own loss trains, on our log-probs.
+
+TRL shuffles a generation's rows. `regrouped` brings each prompt's completions back into one micro-batch, where they
+can share the prompt.
 """
 
 import collections
@@ -56,7 +61,9 @@ _AROUND_THE_LOSS = ("training_step", "_prepare_inputs", "compute_loss", "_comput
 
 _TOKEN_METRICS = _TRUNK_TOKENS, _BATCH_TOKENS = "sharing/trunk_tokens", "sharing/batch_tokens"
 
-_ALSO_THE_MODEL_S = {"labels", "shift_labels", "num_items_in_batch"}  # of the arguments of TRL's forward
+# Arguments of TRL's forward that the model's own forward takes too.
+_MODEL_ARGUMENTS = {"labels", "shift_labels", "num_items_in_batch"}
+_PADDING = {"sampling_mask": -1}
 
 _Score = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]  # logits, ids, mask, support
 
@@ -75,7 +82,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _get_per_token_logps_and_entropies(
         self,
-        model: Any,
+        model: "nn.Module | _StandIn",
         input_ids: Tensor,
         attention_mask: Tensor,
         logits_to_keep: int,
@@ -84,7 +91,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        def score(logits: Tensor, tokens: Tensor, mask: Tensor, support: Tensor | None) -> Any:
+        def score(logits: Tensor, tokens: Tensor, mask: Tensor, support: Tensor | None) -> tuple[Tensor, Tensor | None]:
             settings = {"mask": mask, "temperature": self.temperature, "support": support}
             if compute_entropy:
                 return selective_log_softmax(logits, tokens, return_entropy=True, **settings)
@@ -124,6 +131,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             return is_known_to_share(base_model_of(language_model(self.model)), is_trusted=is_trusted)
 
     def _has_stock_loss(self) -> bool:
+        """Whether `grpo_loss` may stand in for TRL's loss in this step."""
         # Neither evaluation nor an entropy quantile, which needs every score first, gains from a single pass.
         # Another release may have changed a formula.
         is_one_pass = _VERSION == _TESTED_VERSION and self.model.training and self.top_entropy_quantile >= 1
@@ -143,10 +151,12 @@ class GRPOTrainer(trl.GRPOTrainer):
         return loss
 
     def _fused_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        steps, old_logprobs, losses = self.current_gradient_accumulation_steps, inputs.get("old_per_token_logps"), []
+        steps = self.current_gradient_accumulation_steps
+        old_logprobs = inputs.get("old_per_token_logps")
+        losses = []
         tokens_per_rank = inputs["num_items_in_batch"].clamp(min=1) / self.accelerator.num_processes
 
-        def score(logits: Tensor, tokens: Tensor, mask: Tensor, support: Tensor | None) -> Any:
+        def score(logits: Tensor, tokens: Tensor, mask: Tensor, support: Tensor | None) -> tuple[Tensor, Tensor | None]:
             mask = mask * inputs.get("tool_mask", 1)
             output = grpo_loss(
                 logits,
@@ -182,9 +192,10 @@ def _warn_of_untested_version() -> None:
 
 
 def _let_copies_run_themselves(module: nn.Module) -> None:
-    """Unless asked for its fused head, TRL's forward calls the model that it was made for, even on a copy.
+    """Rebinds TRL's patched forward, so that a `deepcopy` of the model runs the copy's own weights.
 
-    A reference model made by `deepcopy` would then follow the policy, and the KL penalty would read 0.
+    Unless asked for its fused head, that forward calls the model that it was made for, even on a copy. A reference
+    model made by `deepcopy` would then follow the policy, and the KL penalty would read 0.
     """
     patched = vars(module).get("forward")
     if not isinstance(patched, MethodType) or not inspect.isfunction(fused := patched.__func__):
@@ -196,7 +207,7 @@ def _let_copies_run_themselves(module: nn.Module) -> None:
     if not is_partial and getattr(original, "__self__", None) is not module:
         return  # no copy of this model could run itself, with or without TRL
     unbound = original.func if is_partial else original.__func__
-    only_fused = set(inspect.signature(fused, follow_wrapped=False).parameters) - _ALSO_THE_MODEL_S
+    only_fused = set(inspect.signature(fused, follow_wrapped=False).parameters) - _MODEL_ARGUMENTS
 
     @functools.wraps(fused)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -207,12 +218,12 @@ def _let_copies_run_themselves(module: nn.Module) -> None:
     module.forward = MethodType(forward, module)
 
 
-def _function_of(method: Any) -> Any:
+def _function_of(method: object) -> object:
     return getattr(method, "__func__", method)
 
 
-def _loss_config(trainer: Any) -> LossConfig:
-    """Read on every step, and from the trainer before its arguments, as TRL does: callbacks may schedule them."""
+def _loss_config(trainer: GRPOTrainer) -> LossConfig:
+    """Reads the settings for this step. As in TRL, the trainer's attributes win, since callbacks may schedule them."""
     names = [field.name for field in dataclasses.fields(LossConfig)]
     settings = {name: getattr(trainer if hasattr(trainer, name) else trainer.args, name) for name in names}
     settings["epsilon"] = trainer.epsilon_low
@@ -225,9 +236,9 @@ def _loss_config(trainer: Any) -> LossConfig:
 
 @dataclasses.dataclass
 class _StandIn:
-    """Answers the call that TRL makes to a model with its own fused head."""
+    """Takes the model's place in TRL's code, and answers the call that TRL makes to its own fused head."""
 
-    trainer: Any
+    trainer: GRPOTrainer
     model: nn.Module
     completion_width: int
     score: _Score
@@ -239,8 +250,10 @@ class _StandIn:
                 f"TRL {trl.__version__} asks its model for log-probs in a way that the drop-in does not know. Use "
                 "TRL 1.20, or write the step on grpo_ops.completion_forward and grpo_ops.grpo_loss."
             )
-        start, support = input_ids.shape[1] - self.completion_width, inputs.pop("support_ids", None)
-        multiple, config = self.trainer.pad_to_multiple_of or 1, self.trainer.model.config.get_text_config()
+        start = input_ids.shape[1] - self.completion_width  # of the completions
+        support = inputs.pop("support_ids", None)
+        multiple = self.trainer.pad_to_multiple_of or 1
+        config = self.trainer.model.config.get_text_config()
         ids = input_ids if all(map(shares_prefixes, {self.trainer.model, self.model})) else None  # policy and reference
         kept = attention_mask
         if inputs.get("pixel_values") is not None:
@@ -265,7 +278,10 @@ class _StandIn:
 
 
 def _with_masked_images(mask: Tensor, ids: Tensor, config: Any) -> Tensor:
-    """TRL masks a truncated episode but passes its images, whose tokens must stay. No scored token follows them."""
+    """Unmasks each row up to its last image token, where TRL has masked a truncated episode but passes its images.
+
+    The model needs a token for each image feature. No scored token follows these, so no score changes.
+    """
     if (image_token := getattr(config, "image_token_id", None)) is None:
         return mask
 
@@ -296,7 +312,10 @@ def _counting_tokens(counts: collections.Counter[str], total: int) -> Iterator[N
 
 @contextlib.contextmanager
 def _router_logits_of(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Asks the backbone for them, as TRL does, and keeps them from the model around it. Fills the list at the end."""
+    """Yields a list that holds the backbone's router logits once the block ends.
+
+    It asks the backbone for them, as TRL does, and hides them from the model around it.
+    """
     inner: Any = base_model_of(language_model(model))
     backbone, calls = inner.base_model, []
     found: list[Tensor] = []
@@ -320,7 +339,7 @@ def _router_logits_of(model: nn.Module) -> Iterator[list[Tensor]]:
 
 @contextlib.contextmanager
 def _head_outside_autocast(model: nn.Module) -> Iterator[None]:
-    """TRL's fp32 head casts its operands, which autocast would cast back."""
+    """Runs the head without autocast, which would undo the casts of TRL's fp32 head."""
     head: Any = find_head(language_model(model))
     forward = head.forward
 
@@ -333,9 +352,6 @@ def _head_outside_autocast(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         head.forward = forward
-
-
-_PADDING = {"sampling_mask": -1}
 
 
 def regrouped(batches: list[dict[str, Any]], span: int) -> list[dict[str, Any]]:

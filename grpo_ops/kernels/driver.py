@@ -12,8 +12,7 @@ those of a tile, and H is the hidden size.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -158,9 +157,8 @@ def differentiate(
         rows = plan.rows(chunk_index, chunk_scores.target_logits)
         gradient = statistics.product_gradient(chunk_scores, upstream[chunk_index], rows, plan.head)  # each [n]
         if places is not None and gradient.constant is None:  # these make `add_tile` turn logits into probabilities
-            gradient = replace(
-                gradient, constant=torch.ones_like(gradient.shift), linear=torch.zeros_like(gradient.shift)
-            )
+            constant, linear = torch.ones_like(gradient.shift), torch.zeros_like(gradient.shift)
+            gradient = replace(gradient, constant=constant, linear=linear)
         d_hidden = None if out.hidden is None else gradients.target_term(plan, rows, gradient)  # [n, H]
         chunks.append(_BackwardChunk(chunk_index, places, rows, gradient, d_hidden))
     if not chunks:
@@ -169,19 +167,18 @@ def differentiate(
 
     # 2. Read or recompute each tile, and multiply it into the gradients.
     for head in plan.tiles():  # [v, H]
-        with gradients.accumulating(
-            plan, out.columns_of(head)
-        ) as d_parameters:  # each [v, H], in the accumulator dtype
-            for number, (_, places, rows, gradient, d_hidden) in enumerate(chunks):
+        with gradients.accumulating(plan, out.columns_of(head)) as d_parameters:  # each [v, H]
+            for number, chunk in enumerate(chunks):
+                rows, gradient = chunk.rows, chunk.gradient
                 block = Block(rows, head, plan.workspace)
-                if kept is not None and places is not None:
-                    tile = _kept_tile(plan, block, kept.logits, places)  # [n, v]
+                if kept is not None and chunk.places is not None:
+                    tile = _kept_tile(plan, block, kept.logits, chunk.places)  # [n, v]
                     shift = gradient.shift
                 else:
                     tile = block.scratch(keep.name, plan.dtype_of(keep))  # [n, v]
                     with head_phase("rescore", len(rows), head):
                         shift = plan.route.sweep(block, gradient.shift, keep, tile, False).shift
-                tile_out = Gradients(d_hidden, d_parameters)
+                tile_out = Gradients(chunk.d_hidden, d_parameters)
                 gradients.add_tile(plan, block, tile, shift, gradient, tile_out, add=number > 0)
                 gradients.add_selected_columns(head, d_parameters, rows.hidden, rows.targets, gradient.target)
     out.zero_filled(plan.head)
@@ -255,7 +252,8 @@ class _Chunk:
         return head.sum_over_ranks(result.contiguous())
 
 
-class _BackwardChunk(NamedTuple):
+@dataclass(frozen=True)
+class _BackwardChunk:
     index: Tensor  # [n]
     places: slice | Tensor | None  # where its rows are among the kept logits, or None if they must be recomputed
     rows: Rows

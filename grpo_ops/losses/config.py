@@ -1,4 +1,4 @@
-"""The objective's settings."""
+"""`LossConfig`. It stays in this module, because `torch.load`'s allow-lists know a class by its path."""
 
 import math
 from dataclasses import dataclass
@@ -72,6 +72,7 @@ class LossConfig(Settings):
 
 
 def upper_epsilon(config: LossConfig) -> float:
+    """Returns `epsilon_high` or its default. For CISPO it bounds the ratio itself, and not its excess over 1."""
     if config.epsilon_high is not None:
         return config.epsilon_high
     return 5.0 if config.loss_type == "cispo" else config.epsilon
@@ -82,4 +83,5 @@ def needs_entropy(config: LossConfig) -> bool:
 
 
 def corrects_sequences(config: LossConfig) -> bool:
+    """Whether the sampler correction is one weight for each sequence, and not one for each token."""
     return config.vllm_importance_sampling_mode.startswith("sequence")

@@ -1,8 +1,10 @@
-"""Divergences between rows of logits, with closed-form gradients.
+"""KL and Jensen-Shannon divergences between rows of logits, with closed-form gradients.
 
-p is the student's distribution, q the teacher's, and d = log p - log q. Late in training d is tiny, and the rounding of
-either normaliser, which shifts every d of a row, would be as large as the result. Each form here is a sum of terms that
-are second order in d, so that such a shift cancels.
+p is the student's distribution, q the teacher's, and d = log p - log q is the gap. Late in training d is tiny. The
+rounding of either logsumexp shifts every d of a row by about 1e-7, which can be as large as the textbook sum(p * d).
+So each form here is a sum of terms that are second order in d, in which such a shift cancels. For the reverse KL:
+
+    sum(p * d) - sum(p - q)     # the second sum is 0, except for that same shift
 """
 
 import math
@@ -23,7 +25,7 @@ _JSD_GAP = 30.0  # beyond it, one side's share of the mixture is below rounding
 def check_divergence(
     student: Sequence[int], teacher: Sequence[int], kind: str, mix: float, temperature: float, reduction: str
 ) -> None:
-    """Takes the two shapes."""
+    """Checks the arguments of `divergence`. `student` and `teacher` are the shapes of the logits."""
     validation.require_vocabulary("teacher", teacher, student)
     if kind not in KINDS:
         raise ValueError(f"kind is {kind!r}; expected one of {', '.join(KINDS)}")
@@ -57,15 +59,18 @@ class _Divergence(torch.autograd.Function):
 
 
 def _value_and_gradient(logits: Tensor, teacher: Tensor, kind: str, mix: float) -> tuple[Tensor, Tensor]:
+    """Returns the `[n]` divergences and their `[n, V]` gradient. It works in place, to make few `[n, V]` tensors."""
     log_p, log_q = logits.log_softmax(-1), teacher.log_softmax(-1)
     gap = (log_p - log_q).nan_to_num_(0, _FAR, -_FAR)  # an id that both ban has no gap; NaN still reaches p or q
     p, q = log_p.mul_(_LOG2_E).exp2_(), log_q.mul_(_LOG2_E).exp2_()  # half the time of exp on a CPU
+
     if kind == "jsd":
         over_mixture = gap.clamp_(-_JSD_GAP, _JSD_GAP).neg().expm1_().mul_(mix).log1p_().neg_()  # log(p / mixture)
         value = gap.sub_(over_mixture).mul_(q).mul_(-mix).addcmul_(over_mixture, p, value=1 - mix).sum(-1)
         # Where the teacher has no mass the ratio is at its largest, and the gradient must be 0 and not its rounding.
         terms = over_mixture.sub_(over_mixture.amax(-1, keepdim=True)).mul_(p)
         return value, _centred_(_centred_(terms, p), p).mul_(1 - mix)
+
     is_reverse = kind == "reverse_kl"
     is_infinite = gap.amax(-1) == _FAR if is_reverse else gap.amin(-1) == -_FAR
     difference = gap.abs().neg_().expm1_().copysign_(gap)
@@ -79,5 +84,5 @@ def _value_and_gradient(logits: Tensor, teacher: Tensor, kind: str, mix: float) 
 
 
 def _centred_(gradient: Tensor, p: Tensor) -> Tensor:
-    """Makes each row sum to 0. Done again, it removes the rounding that swamps a nearly certain token's entry."""
+    """Makes each row sum to 0. A second call removes the rounding that swamps a nearly certain token's entry."""
     return gradient.addcmul_(p, gradient.sum(-1, keepdim=True), value=-1)

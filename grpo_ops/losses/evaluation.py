@@ -1,4 +1,12 @@
-"""Assembles the terms into the loss and its derivatives, and says what is known of them before scoring."""
+"""Weights and sums the terms of `formulas.py` into the loss, and into its derivatives by log-probs and entropies.
+
+    loss = sum over tokens of reduction * (correction * masks * policy term + beta * KL term) - entropy bonus
+
+Two things can be told before any token is scored, and each saves GEMMs. `may_have_gradient` finds tokens whose
+derivative will be zero, such as those with a zero advantage. `is_row_local` says whether a token's derivative needs
+only its own scores, so that its gradient can be taken in the same sweep. A ratio at the sequence level, for example,
+needs the whole sequence's log-probs first.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,47 +24,38 @@ _NORMALISED_BY_TOKENS = ("dapo", "cispo", "vespo")
 
 
 @dataclass(frozen=True)
+class SharedTerms:
+    """The parts of a token's derivative that come from other tokens. In a row-local objective, they are constants."""
+
+    reduction: Tensor  # [] or [B, T]: each token's weight in the loss
+    steps: int  # further divides the loss
+    correction: Tensor | None = None  # [B, T]: the sampler correction, if each sequence has one
+    by_sequence: Tensor | None = None  # [B, T]: the derivative through a sequence's ratio
+    by_entropy: Tensor | None = None  # [B, T]
+
+
+@dataclass(frozen=True)
 class Objective:
+    """The loss, and its derivatives with respect to each token's scores."""
+
     loss: Tensor  # []
     by_logprobs: Tensor  # [B, T]
     by_entropy: Tensor | None  # [B, T]
     policy: formulas.Policy  # this and the rest are for the metrics
     policy_loss: Tensor
     kl: Tensor | None
-    shared: "Shared"
+    shared: SharedTerms
 
 
-@dataclass(frozen=True)
-class Shared:
-    """What a token's derivative takes from other tokens. In a row-local objective, no log-prob changes it."""
+def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None, shared: SharedTerms | None = None) -> Objective:
+    """Evaluates the objective at `[B, T]` scores. Only `evaluate_part` passes `shared`."""
+    config = batch.config
+    policy = _policy(batch, batch.select(logprobs))
+    shared = shared or SharedTerms(*_reduction(batch))
+    reduction, steps = shared.reduction, shared.steps
+    correction, by_sequence, by_entropy = shared.correction, shared.by_sequence, shared.by_entropy
 
-    reduction: Tensor
-    steps: int
-    correction: Tensor | None = None  # if it is a sequence's
-    by_sequence: Tensor | None = None  # the derivative through a sequence's ratio
-    by_entropy: Tensor | None = None
-
-
-def evaluate_part(outline: Objective, index: Tensor, logprobs: Tensor, entropy: Tensor) -> Objective:
-    """A row-local objective's derivatives at some unmasked tokens. `outline` is the whole batch's, at any scores."""
-    batch = outline.policy.batch
-    position = index // batch.mask.shape[1], index % batch.mask.shape[1]
-
-    def part(values: Any) -> Any:
-        is_per_token = isinstance(values, Tensor) and values.ndim == 2
-        return values[position][None] if is_per_token else values
-
-    known = {name: part(getattr(batch, name)) for name in ("old_logprobs", "ref_logprobs", "sampler_logprobs")}
-    one_row = replace(batch, advantages=part(batch.token_advantages), cu_seqlens=None, **known)
-    shared = Shared(**{name: part(value) for name, value in vars(outline.shared).items()})
-    return evaluate(one_row.over(logprobs[None], None, batch.dtype), logprobs[None], entropy[None], shared)
-
-
-def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None, shared: Shared | None = None) -> Objective:
-    config, policy = batch.config, _policy(batch, batch.select(logprobs))
-    shared = shared or Shared(*_reduction(batch))
-    reduction, steps, correction, by_sequence, by_entropy = vars(shared).values()
-    # Terms are finite, so these masks can multiply. Selecting would hide a NaN in an unmasked token.
+    # The weight of each token's policy term. Its masks multiply, since `where` would hide a NaN in an unmasked token.
     weight = reduction
     if policy.correction is not None and config.loss_type != "vespo":
         if correction is None and corrects_sequences(config):
@@ -70,52 +69,79 @@ def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None, shared: Sha
         kept = kept & (entropy >= _entropy_threshold(batch, entropy))
         weight = weight * kept
 
+    # The policy term.
     term = formulas.POLICY_LOSSES[config.loss_type](policy)
-    # A NaN reaches the gradient, where a scaler looks for it, even if its token is dropped: clamp keeps it.
-    value, derivative = weight * term.value, policy.logprobs.clamp(0, 0)
+    value = weight * term.value
+    # Zeros, except that a NaN log-prob stays NaN. A gradient scaler then sees it, even if its token has no weight.
+    derivative = policy.logprobs.clamp(0, 0)
     if term.by_logprob is not None:
-        derivative = derivative.addcmul_(weight, term.by_logprob)
-    if term.by_log_ratio is not None and config.importance_sampling_level == "token":
-        derivative = derivative.addcmul_(weight, term.by_log_ratio)
-    elif term.by_log_ratio is not None:
-        by_sequence = _at_sampling_level(batch, weight * term.by_log_ratio) if by_sequence is None else by_sequence
-        derivative = derivative + by_sequence
+        derivative.addcmul_(weight, term.by_logprob)
+    if term.by_log_ratio is not None:
+        if config.importance_sampling_level == "token":
+            derivative.addcmul_(weight, term.by_log_ratio)
+        else:
+            if by_sequence is None:
+                by_sequence = _at_sampling_level(batch, weight * term.by_log_ratio)
+            derivative = derivative + by_sequence
+
+    # The KL penalty.
     kl = formulas.kl_divergence(policy) if config.beta != 0 else None
     if kl is not None and kl.by_logprob is not None:
         value = value + config.beta * reduction * kl.value
         derivative = derivative + config.beta * reduction * kl.by_logprob
 
-    policy_loss = batch.select(value).sum()
-    loss, by_logprobs = policy_loss, batch.select(derivative)
+    loss = policy_loss = batch.select(value).sum()
+    by_logprobs = batch.select(derivative)
     if steps != 1:
         loss, by_logprobs = loss / steps, by_logprobs / steps
+
+    # The entropy bonus.
     if config.entropy_coef != 0:
         assert entropy is not None
         if by_entropy is None:
             bonus = -config.entropy_coef / batch.accumulation_steps
             by_entropy = kept.to(batch.dtype) * bonus / kept.sum().clamp(min=1)
         loss = loss + batch.select(by_entropy * entropy).sum()
-    kl_value = None if kl is None else kl.value
-    shared = Shared(reduction, steps, correction, by_sequence, by_entropy)
-    return Objective(loss, by_logprobs, by_entropy, policy, policy_loss, kl_value, shared)
+
+    shared = SharedTerms(reduction, steps, correction, by_sequence, by_entropy)
+    return Objective(loss, by_logprobs, by_entropy, policy, policy_loss, None if kl is None else kl.value, shared)
+
+
+def evaluate_part(outline: Objective, index: Tensor, logprobs: Tensor, entropy: Tensor) -> Objective:
+    """Evaluates a row-local objective at the unmasked tokens `index` alone, for the sake of its derivatives.
+
+    `outline` is the objective of the whole batch at any scores, such as zeros, and supplies the shared terms.
+    """
+    batch = outline.policy.batch
+    position = index // batch.mask.shape[1], index % batch.mask.shape[1]
+
+    def part(values: Any) -> Any:
+        is_per_token = isinstance(values, Tensor) and values.ndim == 2
+        return values[position][None] if is_per_token else values
+
+    known = {name: part(getattr(batch, name)) for name in ("old_logprobs", "ref_logprobs", "sampler_logprobs")}
+    one_row = replace(batch, advantages=part(batch.token_advantages), cu_seqlens=None, **known)
+    shared = SharedTerms(**{name: part(value) for name, value in vars(outline.shared).items()})
+    return evaluate(one_row.over(logprobs[None], None, batch.dtype), logprobs[None], entropy[None], shared)
 
 
 def may_have_gradient(batch: Batch) -> Tensor:
-    """`[B, T]`: False where the derivative is exactly zero whatever the log-probs turn out to be."""
+    """Returns `[B, T]` flags, False where the derivative is exactly zero whatever the log-probs turn out to be."""
     config = batch.config
     if config.beta != 0 or config.entropy_coef != 0:
         return batch.mask != 0
     active = torch.logical_and(batch.mask, batch.spread_advantages)
     if batch.corrected and batch.old_logprobs is not None:
         active = active & (formulas.sampler_correction(batch, batch.select(batch.old_logprobs)).per_token != 0)
-    return (
-        active if config.importance_sampling_level == "token" else batch.live & (_at_sampling_level(batch, active) != 0)
-    )
+    if config.importance_sampling_level == "token":
+        return active
+    return batch.live & (_at_sampling_level(batch, active) != 0)
 
 
 def is_row_local(batch: Batch) -> bool:
     """Whether each token's derivative depends on no other token's log-prob or entropy."""
-    config, has_old = batch.config, batch.old_logprobs is not None
+    config = batch.config
+    has_old = batch.old_logprobs is not None
     if config.top_entropy_quantile < 1:
         return False
     if config.off_policy_mask_threshold is not None and (has_old or batch.sampler_logprobs is not None):
@@ -138,13 +164,14 @@ def _policy(batch: Batch, logprobs: Tensor) -> formulas.Policy:
 
 
 def _at_sampling_level(batch: Batch, values: Tensor) -> Tensor:
-    """Each sequence's mean at the sequence level. The map is symmetric, so it also carries derivatives back."""
+    """At the sequence level, gives each token its sequence's mean. The same map carries derivatives back."""
     return values if batch.config.importance_sampling_level == "token" else batch.spread(batch.mean(values))
 
 
 def _reduction(batch: Batch) -> tuple[Tensor, int]:
-    """Each token's weight in the loss, masked or not, and the number of accumulation steps that further divides it."""
-    config, sequences, steps = batch.config, max(batch.sequences, 1), batch.accumulation_steps
+    """Returns each token's weight in the loss, masked or not, and the accumulation steps that further divide it."""
+    config, steps = batch.config, batch.accumulation_steps
+    sequences = max(batch.sequences, 1)
     if config.loss_type in _NORMALISED_BY_TOKENS:
         if batch.num_tokens is None:
             count = batch.tokens.clamp(min=1)
@@ -155,10 +182,13 @@ def _reduction(batch: Batch) -> tuple[Tensor, int]:
     if config.loss_type == "dr_grpo":
         assert config.max_completion_length is not None
         return batch.zero + 1 / (sequences * config.max_completion_length), steps
-    return batch.zero + 1 / sequences if config.loss_type == "luspo" else batch.tokens.clamp(min=1).reciprocal_(), steps
+    if config.loss_type == "luspo":
+        return batch.zero + 1 / sequences, steps
+    return batch.tokens.clamp(min=1).reciprocal_(), steps  # bnpo
 
 
 def _near_the_sampler(policy: formulas.Policy, threshold: float) -> Tensor:
+    """The off-policy mask. It drops negative advantages in sequences that have drifted too far from the sampler."""
     batch = policy.batch
     gap = policy.token_log_ratio if batch.sampler_logprobs is None else formulas.gap_to_sampler(batch, policy.logprobs)
     return (batch.token_advantages >= 0) | batch.spread(-batch.mean(gap) <= threshold)
@@ -180,9 +210,9 @@ def _entropy_threshold(batch: Batch, entropy: Tensor) -> Tensor:
 
 
 def _quantile(values: Tensor, level: float) -> Tensor:
-    """`nanquantile`, which refuses more than 2**24 values: 64 ranks with eight 32k-token completions have more."""
+    """Replaces `nanquantile`, which refuses over 2**24 values: 64 ranks with eight 32k-token completions have more."""
     last = (values.isnan().logical_not_().sum() - 1).clamp(min=0)
-    # In fp32, as in TRL: a position that should be whole then is, and the token at it is kept.
+    # In fp32, as in TRL, a position that should be a whole number rounds to one, so that the token at it is kept.
     position = last.float() * level
     below, above = values.sort().values[torch.stack([position.floor(), position.ceil()]).long().minimum(last)]
     return below.lerp(above, position.frac().to(values.dtype))

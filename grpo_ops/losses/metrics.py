@@ -1,4 +1,8 @@
-"""The numbers that a trainer logs, under TRL's keys, each with the count of values behind it."""
+"""The metrics that a trainer logs, under TRL's keys.
+
+An op cannot return a dict, so `measure` stacks them into one tensor, and `metric_names` gives its keys. Each comes with
+the number of values behind it, by which a trainer can weight the means of different ranks.
+"""
 
 import torch
 from torch import Tensor
@@ -19,7 +23,7 @@ _POLICY_KEYS = {"cispo": ["cispo_clip_ratio"], "sapo": [], "vespo": ["vespo/phi_
 
 
 def metric_names(batch: Batch, has_entropy: bool) -> list[str]:
-    """The keys in the order in which `measure` stacks their values."""
+    """Returns the keys in the order in which `measure` stacks their values."""
     config = batch.config
     return [
         *(["policy_loss"] if config.entropy_coef != 0 else []),
@@ -31,20 +35,21 @@ def metric_names(batch: Batch, has_entropy: bool) -> list[str]:
 
 
 def measure(objective: Objective, entropy: Tensor | None) -> Tensor:
-    """`[2, metrics]`: the values, then the counts. A metric with a count of 0 reads 0."""
+    """Returns `[2, metrics]`: the values, and then the counts. A metric with a count of 0 reads 0."""
     policy, batch = objective.policy, objective.policy.batch
     measured = {"policy_loss": _all(objective.policy_loss)} if batch.config.entropy_coef != 0 else {}
     for name, values in (("kl", objective.kl), ("entropy", entropy)):
         if values is not None:
             measured[name] = (values, batch.live)
-    measured.update(zip(_POLICY_KEYS.get(batch.config.loss_type, _CLIP_KEYS), _of_policy(policy), strict=True))
+    measured.update(zip(_POLICY_KEYS.get(batch.config.loss_type, _CLIP_KEYS), _policy_metrics(policy), strict=True))
     if policy.correction is not None:
-        measured.update(zip(_SAMPLING_KEYS, _of_sampler(policy, policy.correction), strict=True))
+        measured.update(zip(_SAMPLING_KEYS, _sampler_metrics(policy, policy.correction), strict=True))
     names = metric_names(batch, entropy is not None)
     if not names:
         return policy.logprobs.new_zeros((2, 0))
     results = _reduce({name: measured[name] for name in names}, batch)
-    values, counts = table = torch.stack([results[name][part] for part in (0, 1) for name in names]).view(2, -1)
+    table = torch.stack([results[name][part] for part in (0, 1) for name in names]).view(2, -1)
+    values, counts = table
     values.masked_fill_(counts == 0, 0)
     return table
 
@@ -54,7 +59,10 @@ def _all(values: Tensor) -> _Measured:
 
 
 def _reduce(measured: dict[str, _Measured], batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each metric's value and count. Means over the same entries are taken together, since launches are their cost."""
+    """Returns each metric's value and count. A key that ends in "min" or "max" is that, and any other is a mean.
+
+    Means over the same entries are taken in one operation, since their cost is that of the kernel launches.
+    """
     results = {}
     for counted in {id(counted): counted for _, counted in measured.values()}.values():
         count = batch.tokens if counted is batch.live else counted.sum(dtype=batch.dtype)
@@ -70,7 +78,8 @@ def _reduce(measured: dict[str, _Measured], batch: Batch) -> dict[str, tuple[Ten
     return results
 
 
-def _of_policy(policy: formulas.Policy) -> list[_Measured]:
+def _policy_metrics(policy: formulas.Policy) -> list[_Measured]:
+    """The results are in the order of `_POLICY_KEYS` or `_CLIP_KEYS`."""
     batch, config, advantages = policy.batch, policy.batch.config, policy.batch.token_advantages
     if config.loss_type == "sapo":
         return []
@@ -82,7 +91,8 @@ def _of_policy(policy: formulas.Policy) -> list[_Measured]:
     if config.loss_type == "cispo":
         return [_share(batch, (policy.ratio > upper_epsilon(config)) & (advantages > 0))]
     ratio = formulas.limit_ratio(policy.ratio, config)
-    low, high = (ratio < 1 - config.epsilon) & (advantages < 0), (ratio > 1 + upper_epsilon(config)) & (advantages > 0)
+    low = (ratio < 1 - config.epsilon) & (advantages < 0)
+    high = (ratio > 1 + upper_epsilon(config)) & (advantages > 0)
     counted = batch.lengths >= (0 if _clips_sequences(batch) else 1)
     means = [_share(batch, flags) for flags in (low, high, low | high)]
     return [*means, *((shares, counted) for shares in batch.mean(torch.stack([low, high])))]
@@ -96,7 +106,8 @@ def _share(batch: Batch, flags: Tensor) -> _Measured:
     return _all(batch.mean(flags)) if _clips_sequences(batch) else (flags, batch.live)
 
 
-def _of_sampler(policy: formulas.Policy, correction: formulas.Correction) -> list[_Measured]:
+def _sampler_metrics(policy: formulas.Policy, correction: formulas.Correction) -> list[_Measured]:
+    """The results are in the order of `_SAMPLING_KEYS`."""
     batch = policy.batch
     assert batch.sampler_logprobs is not None
     old = policy.logprobs if batch.old_logprobs is None else batch.old_logprobs
