@@ -1,10 +1,9 @@
-"""The recorder for eager code: shapes come from meta tensors, and consumers run at once.
+"""The `Recorder` for ordinary, eager PyTorch code.
 
-Runs a call on meta tensors. Most of torch's meta kernels are Python, and take longer than a small sweep.
+    shifted = logits[:, :-1]         # recorded: its shape comes from running the call on a meta tensor
+    lse = shifted.logsumexp(-1)      # a consumer: the recorded steps go through the FX pass, and its result runs now
 
-Lets `explain` watch each computation on deferred logits.
-
-Loops over a few rows at a time, each turn of which would read the whole head.
+`logits/dynamo.py` is its counterpart for code under `torch.compile`.
 """
 
 import contextlib
@@ -13,7 +12,7 @@ import math
 import operator
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Protocol
@@ -30,7 +29,7 @@ from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.kernels.plan import workspace_bytes
 from grpo_ops.logits.autograd import anchor
 from grpo_ops.logits.passes import steps
-from grpo_ops.logits.passes.graph import Expression, Kind, Role, Step, flatten, is_narrow
+from grpo_ops.logits.passes.graph import Expression, Role, flatten, is_narrow
 from grpo_ops.logits.passes.rewrite import Program, program_for
 from grpo_ops.logits.recorder import Logits, Recorder, Unsupported
 from grpo_ops.logits.root import Root
@@ -39,15 +38,30 @@ from grpo_ops.logits.taken import Taken
 from grpo_ops.ops.mapping.run import run_row_map
 
 _INDEXING = (steps.index_rows, steps.take_columns, steps.put_columns, operator.getitem, Tensor.__getitem__)
+_SLOW_LOOP = 64  # sweeps of a single row, after which the user is warned
+_MOST_SHAPES = 256  # a step needs a few, and the next batch has other shapes
+BUILT = "Built in full"
+
+_shapes: OrderedDict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = OrderedDict()
+
+
+class Watcher(Protocol):
+    """`explain` sets one, to measure each computation on deferred logits."""
+
+    def __call__(self, operation: str, root: Root, inputs: Sequence[Any], route: str, work: Callable[[], Any]) -> Any:
+        """Runs `work`, which starts from `inputs`, and returns its result. `route` says how it is computed."""
+
+
+watcher: ContextVar[Watcher | None] = ContextVar("grpo_ops_watcher", default=None)
 
 
 class EagerRecorder(Recorder):
-    """Serves one call. `device` is the one that the logits report; the work is done on the first head's."""
+    """Records or computes one torch call. The logits report `device`, but the work is done where the first head is."""
 
     def __init__(
         self, roots: tuple[Root, ...], handles: list[Tensor], device: torch.device, operation: str = ""
     ) -> None:
-        self.operation = operation  # the user's, for reports
+        self.operation = operation  # the name of the user's call, for warnings
         self.roots, self.handles, self.device = roots, handles, device
         self.grad_enabled = torch.is_grad_enabled()
         self._home = roots[0].hidden.device
@@ -64,7 +78,7 @@ class EagerRecorder(Recorder):
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
         try:
-            return call_on_meta(function, map_nested(args, on_meta))
+            return _call_on_meta(function, map_nested(args, on_meta))
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise Unsupported(f"its result has no known shape ({str(error).splitlines()[0]})") from error
 
@@ -74,70 +88,62 @@ class EagerRecorder(Recorder):
 
     def consume(self, function: Callable[..., Any], *args: Any, **result: Any) -> Any:
         root, logits = self.roots[0], next(arg for arg in args if isinstance(arg, Logits))
-        served, found = root.memo.served, super().consume(function, *args, **result)
-        if root.memo.served == served and math.prod(logits.shape[:-1]) == 1:
-            note_single_row_sweep(root)
-        return found
+        served = root.sweeps.served
+        values = super().consume(function, *args, **result)
+        if root.sweeps.served == served and math.prod(logits.shape[:-1]) == 1:
+            _note_single_row_sweep(root)
+        return values
 
     def evaluate(self, expression: Expression) -> Any:
-        shares = False
+        is_cached = False
 
         def run(consumer: Expression) -> Any:
-            nonlocal shares
-            program, result = self._run(consumer)
-            shares = program.shares
-            return result
+            nonlocal is_cached
+            structure, inputs = flatten(consumer)
+            program = program_for(structure)
+            is_cached = program.shares and len(self.roots) == 1
+            return program.run(inputs, self.roots[0].sweeps.run if is_cached else None)
 
-        with self._reading(), torch.set_grad_enabled(self.grad_enabled and expression.tracked):
-            result = self._watched(expression, lambda: self._with_taken(expression, run))
-
-        def own(part: Tensor) -> Tensor:
-            """Callers may write to a result, so it is neither a shared sweep's memory nor a view."""
-            part = anchor(part, self.handles).to(self.device, copy=shares or part.requires_grad)
+        def hand_out(part: Tensor) -> Tensor:
+            """Callers may write to a result, so it is neither a cached sweep's memory nor a view."""
+            part = anchor(part, self.handles).to(self.device, copy=is_cached or part.requires_grad)
             return part if part.requires_grad else part.detach()
 
-        return map_nested(result, own)
+        with torch.set_grad_enabled(self.grad_enabled and expression.tracked):
+            result = self._compute(expression, run)
+        return map_nested(result, hand_out)
 
-    def _with_taken(self, expression: Expression, run: Callable[[Expression], Any]) -> Any:
+    def _compute(self, expression: Expression, run: Callable[[Expression], Any]) -> Any:
+        """Calls `run`, and raises if what the logits are made from has changed since."""
         # A checkpoint's two runs must save the same tensors, so neither may see what was taken outside it.
-        return Taken(self.run, checkpoint_run()).evaluate(expression, run)
-
-    def _run(self, consumer: Expression) -> tuple[Program, Any]:
-        structure, inputs = flatten(consumer)
-        program = program_for(structure)
-        if len(self.roots) > 1 or not program.shares:
-            for root in self.roots if torch.is_grad_enabled() else ():
-                root.memo.forget_early_sweeps()
-            return program, program.run(inputs)
-        sweep_ahead = functools.partial(self._sweep_ahead, consumer)
-        return program, program.run(inputs, functools.partial(self.roots[0].memo.call, sweep_ahead))
-
-    def _sweep_ahead(self, consumer: Expression) -> None:
-        if (whole := all_turns(consumer)) is not None and program_for(flatten(whole)[0]).shares:
-            self._run(whole)
+        work = functools.partial(Taken(self.run, checkpoint_run()).evaluate, expression, run)
+        with without_autocast(self._home), contextlib.ExitStack() as stack:
+            for root in self.roots:
+                stack.enter_context(root.read())
+            if (watch := watcher.get()) is None:
+                return work()
+            structure, inputs = flatten(expression)
+            return watch(self.operation, self.roots[0], [*inputs, *self.handles], _route(program_for(structure)), work)
 
     def materialise(self, logits: Logits) -> Tensor:
         """The values of `logits`, from only those rows that it selects."""
-        if (element := _as_element(logits)) is not None:
-            with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad):
-                self.grad_enabled, (row, column) = logits.requires_grad, element
-                tokens = torch.full(row.shape[:-1], column, device=self._home)
-                return self.consume(steps.pick, row, tokens, None, dtype=row.dtype)
-        with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad), self._reading():
-            expression = logits.expression()
-            return self._watched(expression, lambda: self._with_taken(expression, self._build)).to(logits.device)
+        with torch.inference_mode(False), torch.set_grad_enabled(logits.requires_grad):
+            if (element := _as_element(logits)) is None:
+                return self._compute(logits.expression(), self._build).to(logits.device)
+            row, column = element
+            self.grad_enabled = logits.requires_grad
+            tokens = torch.full(row.shape[:-1], column, device=self._home)
+            return self.consume(steps.pick, row, tokens, None, dtype=row.dtype)
 
     def _build(self, expression: Expression) -> Tensor:
         structure, inputs = flatten(expression)
         return program_for(structure).run([anchor(value, self.handles) for value in inputs])
 
-    def _watched(self, expression: Expression, work: Callable[[], Any]) -> Any:
-        return watched(self.operation, self.roots[0], expression, self.handles, work)
-
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
     def scale_view(self, view: Logits, function: Callable[..., Any], factor: Any, result: Logits) -> None:
+        """Scales all rows, the others by 1, which still folds into the ops' `row_scale`."""
         whole = view.whole()
         count = math.prod(whole.shape[:-1])
         rows = torch.arange(count, device=self._home).view(*whole.shape[:-1], 1)
@@ -167,16 +173,9 @@ class EagerRecorder(Recorder):
         if math.prod(rows) > first.quiet_rows and not is_narrow(width, widest) and not first.muted:
             first.reporter.report(operation, reason)
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        with without_autocast(self._home), contextlib.ExitStack() as stack:
-            for root in self.roots:
-                stack.enter_context(root.read())
-            yield
-
 
 def _as_element(logits: Logits) -> tuple[Logits, int] | None:
-    """`row[token]` as its row and column. As a consumer, it can share a sweep with the rest of a loop."""
+    """If `logits` is `row[token]`, its row and column. As a `pick`, it can share a sweep with the rest of a loop."""
     if [step.function for step, _ in logits.views[-2:]] != [steps.slice_columns, steps.only_column]:
         return None
     row = replace(logits, views=logits.views[:-2], last_rows=None)
@@ -185,25 +184,23 @@ def _as_element(logits: Logits) -> tuple[Logits, int] | None:
     return replace(row, like=logits.like.new_empty((*logits.shape, width))), logits.views[-2][1][0].start % width
 
 
-_MOST = 256  # a step needs a few, and the next batch has other shapes
-_results: OrderedDict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = OrderedDict()  # of new tensors
-
-
-def call_on_meta(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _call_on_meta(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Remembers new tensors' shapes: most of torch's meta kernels are Python, and take longer than a small sweep."""
     key = function, torch.get_default_dtype(), _key(args)
-    if (known := _results.get(key)) is not None:
-        return torch.empty_strided(known[0], known[1], dtype=known[2], device="meta")
+    if (known := _shapes.get(key)) is not None:
+        shape, strides, dtype = known
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     result = function(*args)
     if type(result) is Tensor and result.is_meta:
         tensors = [leaf for leaf in nested_leaves(args) if isinstance(leaf, Tensor)]
         if all(tensor.is_meta and not share_memory(result, tensor) for tensor in tensors):
-            if len(_results) >= _MOST:
-                _results.popitem(last=False)
-            _results[key] = result.shape, result.stride(), result.dtype
+            if len(_shapes) >= _MOST_SHAPES:
+                _shapes.popitem(last=False)
+            _shapes[key] = result.shape, result.stride(), result.dtype
     return result
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     if isinstance(value, (tuple, list)):
@@ -215,25 +212,6 @@ def _key(value: Any) -> Hashable:
     return id(type(value)), value if isinstance(value, Hashable) else object()
 
 
-BUILT = "Built in full"
-
-
-class Watcher(Protocol):
-    def __call__(self, operation: str, root: Root, inputs: Sequence[Any], route: str, work: Callable[[], Any]) -> Any:
-        """Runs `work`, which starts from `inputs`."""
-
-
-watcher: ContextVar[Watcher | None] = ContextVar("grpo_ops_watcher", default=None)
-
-
-def watched(operation: str, root: Root, expression: Expression, others: Sequence[Any], work: Callable[[], Any]) -> Any:
-    """Runs `work`, which computes `expression`, and may also start from `others`."""
-    if (watch := watcher.get()) is None:
-        return work()
-    structure, inputs = flatten(expression)
-    return watch(operation, root, [*inputs, *others], _route(program_for(structure)), work)
-
-
 def _route(program: Program) -> str:
     targets = [node.target for node in program.run.graph.nodes]
     if ops := [
@@ -243,39 +221,9 @@ def _route(program: Program) -> str:
     return f"Chunk by chunk ({program.refusal or 'a few columns'})" if run_row_map in targets else BUILT
 
 
-_MANY_SWEEPS = 64
-_ROW_ROLES = {Role.ROW, Role.ROW_FACTOR, Role.TABLE}
-
-
-def all_turns(consumer: Expression) -> Expression | None:
-    """A guess at a sweep for the whole loop: the logsumexp of the consumer's logits, without their last selection."""
-    chain = [consumer]
-    while isinstance(chain[-1].args[0], Expression):
-        chain.append(chain[-1].args[0])
-    *chain, logits = chain[1:]
-    ends = [number for number, each in enumerate(chain) if _ends_logits(each.step)]
-    chain = [each for number, each in enumerate(chain) if not ends or number > ends[-1] or _selects(each)]
-    last = next((number for number, each in enumerate(chain) if _selects(each)), None)
-    if last is None or any(_ROW_ROLES.intersection(each.step.roles) for each in chain[:last]):
-        return None
-    for each in reversed(chain[:last] + chain[last + 1 :]):
-        logits = replace(each, args=(logits, *each.args[1:]))
-    step = Step(steps.logsumexp, Kind.CONSUMER, (Role.LOGITS,), logits.step.dtype)
-    return Expression(step, (logits,), logits.tracked, logits.depth + 1)
-
-
-def _selects(expression: Expression) -> bool:
-    return expression.step.kind is Kind.SELECTION
-
-
-def _ends_logits(step: Step) -> bool:
-    is_weighting = step.function is operator.mul and step.roles == (Role.LOGITS, Role.LOGITS)
-    return is_weighting or step.function in (steps.log_softmax, steps.softmax)
-
-
-def note_single_row_sweep(root: Root) -> None:
+def _note_single_row_sweep(root: Root) -> None:
     root.single_row_sweeps += 1
-    if root.single_row_sweeps == _MANY_SWEEPS:
+    if root.single_row_sweeps == _SLOW_LOOP:
         warnings.warn(
             "grpo_ops: a loop uses the logits one token at a time, in a way that cannot share one sweep. That is "
             "many times slower than without grpo_ops. Use them in one call, or loop over logits[None].",

@@ -1,6 +1,15 @@
-"""A head's GEMM as it was captured: the root of all logits made from it, which knows when they go stale.
+"""The hidden states and weights that deferred logits are computed from, and the check that they have not changed.
 
-A few of a tensor's values, which show the writes that no version counter does, such as one through `.data`.
+Ordinary logits keep their values. Deferred ones are computed when they are used, so this would silently give the
+updated model's log-probs, and must raise instead:
+
+    logits = model(ids).logits
+    optimizer.step()
+    old_logprobs = selective_log_softmax(logits, tokens)
+
+Three checks see three kinds of write. A tensor's version counter shows ordinary in-place operations. A hook on all
+optimizers shows fused ones, which count no version. A sample of the values shows a write through `.data`, as EMA
+updates and weight syncs make.
 """
 
 import contextlib
@@ -20,18 +29,25 @@ from grpo_ops._validation import require_storage
 from grpo_ops.distributed.wrappers import Held, local_part
 from grpo_ops.logits.reporting import Reporter
 from grpo_ops.logits.saving import PackedOnce
-from grpo_ops.logits.shared_sweeps import SweepMemo
+from grpo_ops.logits.shared_sweeps import SharedSweeps
+
+_lock = threading.RLock()
+_live_roots: "weakref.WeakSet[Root]" = weakref.WeakSet()
+_had_gradients: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
 
 class Root:
+    """One call of a head. All logits that are made from its result refer to it."""
+
     def __init__(self, hidden: Tensor, held: Sequence[Held], width: int, options: str, reporter: Reporter) -> None:
         self.hidden, self.held, self.width, self.options, self.reporter = hidden, held, width, options, reporter
         self.parameters = [parameter.values for parameter in held]
         # One row for each sequence is what decoding materialises, and is no cause for a warning.
         self.quiet_rows = hidden.shape[0] if hidden.ndim > 2 else 1
-        self.memo = SweepMemo(hidden, self.parameters)
+        self.sweeps = SharedSweeps(hidden)
         self.packed = PackedOnce([tensor for tensor in (hidden, *self.parameters) if is_plain(tensor)])
-        self.stepped = self.muted = False
+        self.stepped = False  # an optimizer has updated them
+        self.muted = False  # no warning is given if they are materialised
         self.single_row_sweeps = 0
         self._versions = [version(tensor) for tensor in (hidden, *self.parameters)]
         self._samples = [
@@ -45,7 +61,7 @@ class Root:
 
     @contextlib.contextmanager
     def read(self) -> Iterator[None]:
-        """Around a computation of the logits. Raises if what they are made from has changed."""
+        """Wraps a computation of the logits, and raises if the hidden states or the weights have changed."""
         versions = [version(tensor) for tensor in (self.hidden, *self.parameters)]
         if self.stepped or versions != self._versions:
             changed = "hidden states" if versions[0] != self._versions[0] else "head's weights"
@@ -54,10 +70,10 @@ class Root:
             if type(tensor) is Tensor:
                 require_storage("weight", tensor)
         samples = [(number, earlier, Sample(grid)) for number, grid, earlier in self._samples]
-        yield  # the op's own wait for the device brings them, and no other rank is left in its collectives
+        yield  # compared afterwards: the op has then waited for the device, and no rank is left in its collectives
         for number, earlier, now in samples:
             if not earlier.equals(now):
-                self._versions[number] = -1  # for good: the memo now holds results of the new values
+                self._versions[number] = -1  # for good: the cache of sweeps now holds results of the new values
                 raise stale_error("an in-place write", "head's weights" if number else "hidden states")
 
 
@@ -66,11 +82,6 @@ def stale_error(cause: str, changed: str) -> RuntimeError:
         f"These deferred logits are stale: {cause} changed the {changed} after they were made. "
         "Take the log-probs that you need from them first."
     )
-
-
-_lock = threading.RLock()
-_live_roots: weakref.WeakSet[Root] = weakref.WeakSet()
-_had_gradients: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
 
 def _fresh_roots() -> list[Root]:
@@ -97,7 +108,7 @@ def _mark_stepped(optimizer: torch.optim.Optimizer) -> None:
         unknown = any(held.has_unknown_master for held in root.held)
         root.stepped = unknown or any(_address(tensor) in updated for tensor in watched)
         if root.stepped:
-            root.memo.clear()  # it may keep rows
+            root.sweeps.clear()  # it may keep rows
 
 
 def _address(tensor: Tensor) -> int:
@@ -107,7 +118,10 @@ def _address(tensor: Tensor) -> int:
 
 
 def grid_of(tensor: Tensor, rows: int) -> Tensor | None:
-    """A view of an entry of every row, and for a dense matrix of every column. Packed weights stand for `rows` rows."""
+    """The entries to sample, as a view: one of every row, and for a dense matrix one of every column too.
+
+    Packed weights are flat, and are taken to hold `rows` rows. None if the values cannot be read.
+    """
     if not is_plain(tensor) or is_traced(tensor) or tensor.layout != torch.strided or not tensor.numel():
         return None
     tensor = torch.atleast_1d(tensor.detach())
@@ -122,7 +136,7 @@ def grid_of(tensor: Tensor, rows: int) -> Tensor | None:
 
 
 class Sample:
-    """On its way to the host. After an op's own wait for the device, reading it takes no other."""
+    """A copy of a few values. It goes to the host in the background, so that it adds no wait for the device."""
 
     def __init__(self, grid: Tensor) -> None:
         self._values = grid.to("cpu", non_blocking=grid.is_cuda, copy=True, memory_format=torch.contiguous_format)

@@ -1,324 +1,309 @@
-"""Lets all consumers of the same rows share one sweep, in any order.
+"""Computes the log-probs, entropy and logsumexp of the same logits in one pass over the vocabulary.
 
-Which rows of one head, under one tail, have been swept, and what those sweeps gave.
+Trainers ask for these in separate statements, and each would multiply the hidden states by the head again:
+
+    logprobs = logits.log_softmax(-1).gather(-1, tokens)            # sweeps the vocabulary
+    entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)  # needs no GEMM
+
+A sweep gives each row's entropy and logsumexp anyway, so the logits keep a cache of them. It goes by row, because
+trainers cut their rows differently for each statement: by sequence for one, and in chunks for the other. If the entropy
+comes first, the tokens are not known yet, and `ops/open_sweep.py` takes them later.
+
+A loop over tokens would read the whole head in each turn. So when a call asks for a few rows next to cached ones, their
+neighbours are swept too, as a file system reads ahead, and the next turns find their rows in the cache.
+
+The cache belongs to one forward pass of one head. Nothing is carried from one `DeferredLogits` to the next.
 """
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from grpo_ops._modes import ordinary_tensors
-from grpo_ops._torch_internals import base_of, graph_is_kept, in_backward_pass, is_fake
+from grpo_ops._torch_internals import base_of, graph_is_kept, is_fake
 from grpo_ops.kernels.statistics import late_logprobs
-from grpo_ops.logits.passes.consumers import LOGPROBS
+from grpo_ops.logits.passes.consumers import LOGPROBS, LOGSUMEXP
 from grpo_ops.logits.saving import current_region
 from grpo_ops.ops.arguments import HeadArgs
-from grpo_ops.ops.checks import check_mask
-from grpo_ops.ops.open_sweep import UNCLAIMED, logits_at, open_sweep
+from grpo_ops.ops.open_sweep import NO_TARGET, logits_at, open_sweep
 from grpo_ops.ops.public import Statistics, linear_statistics
-from grpo_ops.ops.strategy import choose_strategy
+from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
 
-_THIN_ROWS = 16  # a sweep of fewer takes as long as reading the head does
-_THIN_SWEEPS = 2  # any more may be a loop
-_LOOP_PIECES = 64
-_ROWS_PER_THIN_SWEEP = 128  # about as many take as long in one sweep
+_FEW_ROWS = 16  # a sweep of fewer takes as long as reading the head does
+_READ_AHEAD = 512  # rows on either side
+
+Selection = tuple[Callable[..., Tensor], Sequence[object]]  # a function that picks rows, and its other arguments
 
 
-@dataclass
-class Lifetime:
-    is_over: bool = False  # a backward pass has freed what the sweep saved
+class _Tail(NamedTuple):
+    """What two requests must have in common to share a row, apart from that row's scale."""
+
+    scale: float
+    softcap: float | None
+    row_scale_dtype: torch.dtype | None
+    is_inference: bool
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of one call of `linear_statistics`."""
+
+    head: HeadArgs
+    tokens: Tensor | None
+    row_scale: Tensor | None
+    with_jacobian: bool
+    mask: Tensor | None  # bool, and only with tokens
+
+    @property
+    def count(self) -> int:
+        return self.head.hidden.shape[:-1].numel()
+
+    @property
+    def tail(self) -> _Tail:
+        dtype = None if self.row_scale is None else self.row_scale.dtype
+        return _Tail(self.head.scale, self.head.softcap, dtype, torch.is_inference_mode_enabled())
+
+    @property
+    def flat_row_scale(self) -> Tensor | None:
+        return None if self.row_scale is None else self.row_scale.reshape(-1)
+
+    @functools.cached_property
+    def needs_gradient(self) -> bool:
+        return bool(self.head.trained)
+
+    def shaped(self, values: Tensor) -> Tensor:
+        values = (values if self.needs_gradient else values.detach()).view(self.head.hidden.shape[:-1])
+        return values if self.mask is None else values.masked_fill(~self.mask, 0)
 
 
 @dataclass(eq=False)
-class SweepResults:
-    """All are flat."""
+class _Lifetime:
+    is_over: bool = False  # a backward pass has freed what the sweep saved
 
-    statistics: Statistics
-    tokens: Tensor
-    is_open: bool  # its log-probs are `open_sweep`'s, and each row takes the first target that it is asked for
-    lifetime: Lifetime = field(default_factory=Lifetime)
-
-    def can_serve(self, *, tracked: bool, with_tokens: bool) -> bool:
-        """Log-probs that were handed out with a gradient are not again, so each can have a backward pass of its own."""
-        if not tracked:
-            return True
-        return self.statistics.entropy.requires_grad and not self.lifetime.is_over and (self.is_open or not with_tokens)
+    def note_backward(self, _: object) -> None:
+        self.is_over |= not graph_is_kept()
 
 
-@dataclass(frozen=True)
-class Request:
-    """All are `[n]`."""
+class _Sweep(NamedTuple):
+    results: Statistics  # flat
+    is_open: bool  # it had no tokens, and takes them later
+    graph: _Lifetime | None  # None without gradients
 
-    rows: Tensor
+    def can_serve(self, request: _Request) -> bool:
+        has_graph = self.graph is not None and not self.graph.is_over
+        return (self.is_open or request.tokens is None) and (has_graph or not request.needs_gradient)
+
+
+class _Unfiled(NamedTuple):
+    """A sweep whose rows have not been entered in a cache yet."""
+
+    tail: _Tail
+    selections: list[Selection]
     row_scale: Tensor | None
-    tokens: Tensor | None
-    tracked: bool
-
-    def __getitem__(self, index: Tensor) -> "Request":
-        row_scale, tokens = (None if each is None else each[index] for each in (self.row_scale, self.tokens))
-        return Request(self.rows[index], row_scale, tokens, self.tracked)
+    mask: Tensor | None
+    sweep: _Sweep
 
 
-class SweptRows:
-    def __init__(self, count: int, device: torch.device) -> None:
-        self._sweeps: list[SweepResults] = []
-        self._places = torch.full((count, 2), -1, device=device)  # each row's last sweep, and its place in that
-        self._row_scales: Tensor | None = None  # those that it was swept with
-        self._lock = threading.Lock()  # threads may score different rows of the same logits
+class _Found(NamedTuple):
+    """Where a request's rows are."""
 
-    def add(self, rows: Tensor, row_scale: Tensor | None, results: SweepResults, mask: Tensor | None = None) -> None:
+    sweeps: list[_Sweep | None]  # each once; None stands for rows that must be swept
+    which: Tensor  # [n]: each row's place in `sweeps`
+    places: Tensor  # [n]: its place in that sweep's results
+
+    def missing(self) -> Tensor:
+        """The positions in the request of the rows that must be swept."""
+        return self.which.new_tensor([sweep is None for sweep in self.sweeps])[self.which].nonzero()[:, 0]
+
+    def read(self, field: int) -> Tensor:
+        """One field of `Statistics`. It depends on these sweeps alone, so others can have their own backward pass."""
+        parts = [sweep.results[field] for sweep in self.sweeps if sweep is not None]
+        if len(parts) == 1:
+            return parts[0].index_select(0, self.places)
+        starts = self.which.new_tensor([0, *itertools.accumulate(map(len, parts))])
+        return torch.cat(parts).index_select(0, starts[self.which] + self.places)
+
+
+class _Cache:
+    """The sweeps of one head under one scale and softcap. `rows` are indices into all N rows of the head's input."""
+
+    def __init__(self, hidden: Tensor, scale_dtype: torch.dtype | None) -> None:
+        self._hidden, self._count = hidden, hidden.shape[:-1].numel()
+        self._sweeps: list[_Sweep] = []
+        with ordinary_tensors():
+            self._owners = torch.full((self._count,), -1, device=hidden.device)  # each row's latest sweep
+            self._places = torch.zeros_like(self._owners)  # and its place in that
+            self._targets = torch.full_like(self._owners, NO_TARGET)  # the tokens that open sweeps got later
+            self._scales = None if scale_dtype is None else torch.zeros_like(self._owners, dtype=scale_dtype)
+
+    def add(self, rows: Tensor, row_scale: Tensor | None, mask: Tensor | None, sweep: _Sweep) -> None:
         places = torch.arange(len(rows), device=rows.device) if mask is None else mask.nonzero()[:, 0]
         rows = rows if mask is None else rows[places]
-        with self._lock:
-            self._places[:, 0].index_fill_(0, rows, len(self._sweeps))
-            self._places[:, 1].index_copy_(0, rows, places)
-            if row_scale is not None:
-                if self._row_scales is None:
-                    with ordinary_tensors():
-                        self._row_scales = row_scale.new_empty(len(self._places))
-                self._row_scales[rows] = row_scale[self._places[rows, 1]]  # a row may come twice, with two scales
-            self._sweeps.append(results)
+        self._owners.index_fill_(0, rows, len(self._sweeps))
+        self._places.index_copy_(0, rows, places)
+        if self._scales is not None and row_scale is not None:
+            self._scales[rows] = row_scale[self._places[rows]]  # a row may come twice, with two scales
+        self._sweeps.append(sweep)
 
-    def locate(self, request: Request) -> "Located":
-        if not self._sweeps:  # no need to wait for the device
-            return Located(request, request.rows, [None], [None], self._lock)
-        with self._lock:
-            numbers, places = self._places.index_select(0, request.rows).unbind(1)
-            if self._row_scales is not None and request.row_scale is not None:
-                numbers = numbers.masked_fill(self._row_scales[request.rows] != request.row_scale, -1)
-        if len(request.rows) == 1:
-            found = [(int(numbers), None)]
-        else:
-            ordered, order = numbers.sort(stable=True)
-            used, counts = torch.stack(ordered.unique_consecutive(return_counts=True)).tolist()
-            found = list(zip(used, order.split(counts) if len(used) > 1 else [None], strict=True))
-        tracked, with_tokens = request.tracked, request.tokens is not None
-        sweeps = [
-            sweep
-            if number >= 0 and (sweep := self._sweeps[number]).can_serve(tracked=tracked, with_tokens=with_tokens)
-            else None
-            for number, _ in found
-        ]
-        return Located(request, places, sweeps, [positions for _, positions in found], self._lock)
-
-
-@dataclass(frozen=True)
-class Located:
-    """A request's rows, grouped by the sweep that holds them. Each result then depends on those sweeps alone."""
-
-    request: Request
-    places: Tensor
-    sweeps: list[SweepResults | None]
-    positions: list[Tensor | None]  # in the request; None for all
-    lock: threading.Lock
-
-    def missing(self) -> Request | None:
-        positions = [each for sweep, each in zip(self.sweeps, self.positions, strict=True) if sweep is None]
-        if not positions:
+    def answer(self, rows: Tensor, request: _Request, wanted: Collection[int]) -> dict[int, Tensor] | None:
+        """The `wanted` fields of `Statistics`, or None if the cache cannot give them for every row."""
+        if not self._sweeps or None in (found := self._find(rows, request, request.flat_row_scale)).sweeps:
             return None
-        return self.request if positions[0] is None else self.request[torch.cat(positions)]  # type: ignore[arg-type]
-
-    def statistics(self, wanted: Collection[int], target_logits: Tensor | None) -> dict[int, Tensor] | None:
-        """The `wanted` fields of `Statistics`, or None if a row has another target."""
-        pieces = []
-        for sweep, positions in zip(self.sweeps, self.positions, strict=True):
-            assert sweep is not None
-            request = self.request if positions is None else self.request[positions]
-            places = self.places if positions is None else self.places[positions]
-            if request.tokens is not None and not self._claim(sweep, places, request.tokens):
+        results = {field: found.read(field) for field in wanted}
+        if request.tokens is not None and LOGPROBS in wanted:
+            if (logprobs := self._logprobs(rows, request, request.tokens, found)) is None:
                 return None
-            pieces.append({field: sweep.statistics[field].index_select(0, places) for field in wanted})
-            if target_logits is not None and sweep.is_open:
-                logits = target_logits if positions is None else target_logits[positions]
-                logsumexp = sweep.statistics.logsumexp.detach().index_select(0, places)
-                pieces[-1][LOGPROBS] = pieces[-1][LOGPROBS] + late_logprobs(logits, request.row_scale, logsumexp)
-        if len(pieces) == 1:
-            return pieces[0]
-        order = torch.cat([each for each in self.positions if each is not None]).argsort()
-        return {field: torch.cat([piece[field] for piece in pieces])[order] for field in wanted}
+            results[LOGPROBS] = results[LOGPROBS] + logprobs  # zeros that carry the gradient, plus the values
+        return results
 
-    def _claim(self, sweep: SweepResults, places: Tensor, tokens: Tensor) -> bool:
-        if sweep.is_open and not self.request.tracked:
-            return True  # with no gradient to route, a row can have any number of targets
-        with self.lock:
-            if sweep.is_open:
-                earlier = sweep.tokens.index_select(0, places)
-                sweep.tokens.index_copy_(0, places, torch.where(earlier == UNCLAIMED, tokens, earlier))
-            return torch.equal(sweep.tokens.index_select(0, places), tokens)
+    def sweep_missing(self, rows: Tensor, request: _Request) -> None:
+        """For a request without tokens."""
+        head, row_scale = replace(request.head, hidden=_as_rows(request.head.hidden)), request.flat_row_scale
+        if self._sweeps:
+            at = self._find(rows, request, row_scale).missing()
+            rows, head = rows[at], replace(head, hidden=head.hidden[at])
+            row_scale = None if row_scale is None else row_scale[at]
+        self._add_open_sweep(rows, head, row_scale, choose_strategy(head, trains_logprobs_alone=request.with_jacobian))
 
+    def read_ahead(self, rows: Tensor, request: _Request) -> bool:
+        """Sweeps the neighbours of `rows` if some are cached already, as in a loop. Returns whether it did."""
+        request = replace(request, tokens=None)  # any sweep of a row will do
+        # If each turn has its own backward pass, the last turn's sweep is used up, and a shared one would be too.
+        if not any(self._find(self._around(rows, _FEW_ROWS), request, None).sweeps):
+            return False
+        runs = 1 + int((rows.diff() != 1).sum())  # `logits[:, t]` has one in each sequence
+        ahead = self._around(rows, _READ_AHEAD // runs)
+        ahead = ahead[self._find(ahead, request, None).missing()]
+        if len(ahead) == 0:
+            return False
+        hidden = _as_rows(self._hidden if request.needs_gradient else self._hidden.detach())
+        head = replace(request.head, hidden=hidden[ahead])
+        row_scale = None if request.flat_row_scale is None else request.flat_row_scale[:1].repeat(len(ahead))
+        strategy = choose_strategy(head, trains_logprobs_alone=request.with_jacobian)
+        # Over a long loop, each stretch's kept rows would add up to all of the logits.
+        self._add_open_sweep(ahead, head, row_scale, strategy._replace(kept_rows=0))
+        return True
 
-@dataclass(frozen=True)
-class _SharedCall:
-    """Of `linear_statistics`."""
+    def _around(self, rows: Tensor, reach: int) -> Tensor:
+        """The other rows within `reach` of these."""
+        near = rows[:, None] + torch.arange(-reach, reach + 1, device=rows.device)
+        near = near.clamp_(0, self._count - 1).unique()
+        return near[~torch.isin(near, rows)]
 
-    head: HeadArgs
-    request: Request  # of its unmasked rows
-    live: Tensor | None  # their positions, if it has a mask
-    wanted: list[Any]  # the results that are used
-    with_jacobian: bool
+    def _find(self, rows: Tensor, request: _Request, row_scale: Tensor | None) -> _Found:
+        owners = self._owners.index_select(0, rows)
+        if self._scales is not None and row_scale is not None:
+            owners.masked_fill_(self._scales[rows] != row_scale, -1)
+        numbers, which = owners.unique(return_inverse=True)
+        sweeps = [self._sweeps[n] if n >= 0 and self._sweeps[n].can_serve(request) else None for n in numbers.tolist()]
+        return _Found(sweeps, which, self._places.index_select(0, rows))
 
-    def target_logits(self, tokens: Tensor) -> Tensor | None:
-        if LOGPROBS not in self.wanted:
+    def _add_open_sweep(self, rows: Tensor, head: HeadArgs, row_scale: Tensor | None, strategy: SweepStrategy) -> None:
+        results = open_sweep(head, row_scale, strategy, self._targets, rows)
+        self.add(rows, row_scale, None, _new_sweep(results, is_open=True))
+
+    def _logprobs(self, rows: Tensor, request: _Request, tokens: Tensor, found: _Found) -> Tensor | None:
+        """Their values alone. None if a row's gradient is already bound for another token, or a token is invalid."""
+        tokens = (tokens if request.mask is None else tokens.masked_fill(~request.mask, 0)).flatten().long()
+        if (tokens // request.head.vocabulary_size).any():
             return None
+        if request.needs_gradient:
+            earlier = self._targets.index_select(0, rows)
+            self._targets.index_copy_(0, rows, torch.where(earlier == NO_TARGET, tokens, earlier))
+            if not torch.equal(self._targets.index_select(0, rows), tokens):
+                return None
         with torch.no_grad():
-            hidden = _as_rows(self.head.hidden)
-            return logits_at(self.head.for_kernels(), hidden if self.live is None else hidden[self.live], tokens)
-
-    def shaped(self, values: Tensor) -> Tensor:
-        shape, values = self.head.hidden.shape[:-1], values if self.request.tracked else values.detach()
-        if self.live is not None:
-            values = values.new_zeros(shape.numel()).index_copy(0, self.live, values)
-        return values.view(shape)
+            logits = logits_at(request.head.for_kernels(), _as_rows(request.head.hidden), tokens)
+            return late_logprobs(logits, request.flat_row_scale, found.read(LOGSUMEXP))
 
 
-class SweepMemo:
-    def __init__(self, hidden: Tensor, parameters: Sequence[Tensor]) -> None:
-        self._hidden, self._parameters, self._region = hidden, parameters, current_region()
-        self._tables: dict[tuple[Any, ...], SweptRows] = {}
-        self._unlisted: list[tuple[Any, ...]] = []  # most sweeps have one consumer, and need no table
-        self._lock = threading.RLock()
-        self._lifetimes: list[Lifetime] = []  # of the sweeps that were made for a gradient
-        self._thin_sweeps = self.served = 0
-        self._has_early_sweep = self._expects_loop = False
+class SharedSweeps:
+    """Runs the `linear_statistics` nodes of one head's graphs, from the cache where it can."""
 
-    @functools.cached_property
-    def _numbers(self) -> Tensor:
-        with ordinary_tensors():
-            leading = self._hidden.shape[:-1]
-            return torch.arange(leading.numel(), device=self._hidden.device).view(*leading, 1)
+    def __init__(self, hidden: Tensor) -> None:
+        self._hidden, self._count, self._region = hidden, hidden.shape[:-1].numel(), current_region()
+        self._lock = threading.RLock()  # threads may score different rows of the same logits
+        self._caches: dict[_Tail, _Cache] = {}
+        self._unfiled: list[_Unfiled] = []  # most logits are used once, and need no cache
+        self.served = 0  # how many calls were answered from the cache, or read ahead for others
 
     def clear(self) -> None:
         with self._lock:
-            self._tables, self._unlisted = {}, []
+            self._caches, self._unfiled = {}, []
 
-    def note_pieces(self, count: int) -> None:
-        """Logits are only split into many pieces for a loop."""
-        self._expects_loop |= count >= _LOOP_PIECES
-
-    def forget_early_sweeps(self) -> None:
-        """The consumer that needs a gradient has come, and cannot use the rows that were kept for it."""
-        if self._has_early_sweep:
-            self._has_early_sweep = False
-            self.clear()
-
-    def call(
-        self, sweep_ahead: Callable[[], None], node: fx.Node, args: tuple[Any, ...], resolve: Callable[[Any], Any]
-    ) -> Any:
-        """Runs one node of a rewritten graph. `sweep_ahead` sweeps all that its rows were selected from."""
-        run: Any = node.target
+    def run(self, node: fx.Node, args: tuple[Any, ...], resolve: Callable[[Any], Any]) -> Any:
+        """Stands in for any node's target. `resolve` turns other nodes into their values."""
+        target: Any = node.target
         # A checkpoint that was handed the logits runs twice, and must do the same work both times.
         if "selections" not in node.meta or current_region() != self._region:
-            return run(*args)
-        given = linear_statistics.signature.bind(linear_statistics.signature.name(args))
-        head, tokens, mask, row_scale = given["head"], given["tokens"], given["mask"], given["row_scale"]
-        if head.hidden.shape[:-1].numel() == 0 or head.hidden.is_meta or is_fake(head.hidden):
-            return run(*args)
+            return target(*args)
+        request = _Request(**linear_statistics.signature.bind(linear_statistics.signature.name(args)))
+        if request.count == 0 or request.head.hidden.is_meta or is_fake(request.head.hidden):
+            return target(*args)
         selections = [(step.function, resolve(step_args)) for step, step_args in node.meta["selections"]]
-        key = head.scale, head.softcap, getattr(row_scale, "dtype", None), torch.is_inference_mode_enabled()
-        if tokens is None or (head.shard is None and (self._tables or self._unlisted or self._expects_loop)):
-            ids = None if tokens is None else tokens.flatten().long()
-            request = Request(self._rows(selections), _flat(row_scale), ids, bool(head.trained))
-            live = None if mask is None else check_mask(mask).flatten().nonzero()[:, 0]
-            wanted = [user.args[1] for user in node.users]
-            call = _SharedCall(head, request if live is None else request[live], live, wanted, given["with_jacobian"])
-            if (found := self._share(self._listed(key), call, sweep_ahead)) is not None:
-                return {field: call.shaped(values) for field, values in found.items()}
-        results = Statistics(*run(*args))
-        swept = self._results(results, tokens.flatten().to(torch.int64, copy=True), is_open=False)
-        self._unlisted.append((key, selections, _flat(row_scale), swept, None if mask is None else _flat(mask != 0)))
-        return results
-
-    def _listed(self, key: tuple[Any, ...]) -> SweptRows:
+        wanted: list[Any] = [user.args[1] for user in node.users]  # each picks one field of `Statistics`
         with self._lock:
-            while self._unlisted:
-                earlier, selections, *sweep = self._unlisted.pop(0)
-                self._table(earlier).add(self._rows(selections), *sweep)
-            return self._table(key)
+            if (found := self._from_cache(request, selections, wanted)) is not None:
+                return {field: request.shaped(values) for field, values in found.items()}
+            results = Statistics(*target(*args))
+            mask = None if request.mask is None else request.mask.flatten().clone()  # the caller may write to it
+            sweep = _new_sweep(results, is_open=False)
+            self._unfiled.append(_Unfiled(request.tail, selections, request.flat_row_scale, mask, sweep))
+            return results
 
-    def _share(self, table: SweptRows, call: _SharedCall, sweep_ahead: Callable[[], None]) -> dict[int, Tensor] | None:
-        """None if it has tokens that need a sweep of their own."""
-        request, tokens = call.request, call.request.tokens
-        if len(request.rows) == 0 or (tokens is not None and (tokens // call.head.vocabulary_size).any()):
-            return None  # the op names a bad token
-        located = table.locate(request)
-        if (missing := located.missing()) is not None and self._is_in_loop(request):
-            sweep_ahead()
-            missing = (located := table.locate(request)).missing()
-        if missing is None:
-            found = located.statistics(call.wanted, None if tokens is None else call.target_logits(tokens))
-            self.served += found is not None
-            return found
-        if tokens is not None:
+    def _from_cache(
+        self, request: _Request, selections: list[Selection], wanted: list[int]
+    ) -> dict[int, Tensor] | None:
+        """None if the request needs a sweep with its own tokens, as the first to ask for log-probs does."""
+        is_whole_head = request.head.shard is None  # ranks that split a head must compare their tokens, as the op does
+        may_be_a_loop = is_whole_head and request.count < _FEW_ROWS and 8 * request.count <= self._count
+        if request.tokens is not None and not (may_be_a_loop or (is_whole_head and self._caches)):
             return None
-        if missing is not request:
-            table.add(missing.rows, missing.row_scale, self._sweep(call, missing))
-            if (located := table.locate(request)).missing() is None:  # unless a row came twice, with two scales
-                return located.statistics(call.wanted, None)
-        table.add(request.rows, request.row_scale, results := self._sweep(call, request))
-        return {field: results.statistics[field] for field in call.wanted}
+        for earlier in self._unfiled:
+            rows = self._rows(earlier.selections)
+            self._cache(earlier.tail).add(rows, earlier.row_scale, earlier.mask, earlier.sweep)
+        self._unfiled = []
 
-    def _is_in_loop(self, request: Request) -> bool:
-        """Once it has cost about what one sweep of all rows does.
+        cache, rows = self._cache(request.tail), self._rows(selections)
+        found = cache.answer(rows, request, wanted)
+        if found is not None or (may_be_a_loop and cache.read_ahead(rows, request)):
+            self.served += 1
+        if found is None and request.tokens is None:
+            cache.sweep_missing(rows, request)
+            found = cache.answer(rows, request, wanted)
+        return found
 
-        Not if each turn has its own backward pass, which would free a sweep that the others share.
-        """
-        if len(request.rows) >= _THIN_ROWS:
-            return False
-        self._thin_sweeps += 1
-        enough = max(_THIN_SWEEPS, self._numbers.numel() // _ROWS_PER_THIN_SWEEP)
-        is_loop = self._expects_loop or self._thin_sweeps > enough
-        return is_loop and not any(lifetime.is_over for lifetime in self._lifetimes[:_THIN_SWEEPS])
+    def _cache(self, tail: _Tail) -> _Cache:
+        if tail not in self._caches:
+            self._caches[tail] = _Cache(self._hidden, tail.row_scale_dtype)
+        return self._caches[tail]
 
-    def _sweep(self, call: _SharedCall, request: Request) -> SweepResults:
-        """Without tokens. If it needs no gradient, but the first consumer that does may follow, it is made for that."""
-        head, is_early = call.head, False
-        if not (request.tracked or self._lifetimes or torch.is_inference_mode_enabled() or in_backward_pass()):
-            weight, bias, *_ = *self._parameters, None
-            with torch.enable_grad():
-                trained = replace(head, hidden=self._hidden, weight=weight, bias=bias)
-                if is_early := choose_strategy(trained, trains_logprobs_alone=False).kept_rows > 0:
-                    head, self._has_early_sweep = trained, True
-        with torch.set_grad_enabled(request.tracked or is_early):
-            if request is call.request and not is_early:
-                hidden = _as_rows(head.hidden)
-            else:
-                hidden = _as_rows(self._hidden).index_select(0, request.rows)
-            tokens, with_jacobian = torch.full_like(request.rows, UNCLAIMED), call.with_jacobian and not is_early
-            results = open_sweep(replace(head, hidden=hidden), request.row_scale, tokens, with_jacobian)
-            return self._results(results, tokens, is_open=True, is_early=is_early)
+    @functools.cached_property
+    def _row_numbers(self) -> Tensor:
+        with ordinary_tensors():
+            return torch.arange(self._count, device=self._hidden.device).view(*self._hidden.shape[:-1], 1)
 
-    def _results(self, results: Statistics, tokens: Tensor, *, is_open: bool, is_early: bool = False) -> SweepResults:
-        swept = SweepResults(Statistics(*(each.flatten() for each in results)), tokens, is_open)
-        if (node := base_of(results.entropy).grad_fn) is not None:
-            node.register_prehook(functools.partial(_end, swept.lifetime))
-            self._lifetimes += [] if is_early else [swept.lifetime]
-        return swept
-
-    def _table(self, key: tuple[Any, ...]) -> SweptRows:
-        if key not in self._tables:
-            with ordinary_tensors():
-                self._tables[key] = SweptRows(self._numbers.numel(), self._numbers.device)
-        return self._tables[key]
-
-    def _rows(self, selections: list[tuple[Any, Any]]) -> Tensor:
-        rows = self._numbers
+    def _rows(self, selections: list[Selection]) -> Tensor:
+        """Which rows these pick: what they do to the hidden states, they do here to the rows' numbers."""
+        rows = self._row_numbers
         for function, args in selections:
             rows = function(rows, *args)
         return rows.reshape(-1)
 
 
-def _flat(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.reshape(-1)
+def _new_sweep(results: Statistics, *, is_open: bool) -> _Sweep:
+    graph = None
+    if (node := base_of(results.entropy).grad_fn) is not None:
+        graph = _Lifetime()
+        node.register_prehook(graph.note_backward)
+    return _Sweep(Statistics(*(each.flatten() for each in results)), is_open, graph)
 
 
 def _as_rows(hidden: Tensor) -> Tensor:
     return hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])
-
-
-def _end(lifetime: Lifetime, _: Any) -> None:
-    lifetime.is_over |= not graph_is_kept()

@@ -144,8 +144,6 @@ def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensor
     args, kwargs = map_nested((args, kwargs), lambda arg: arg._logits if isinstance(arg, DeferredLogits) else arg)
     in_float32 = follows_autocast(function) and autocast_widens(function, args, kwargs, recorder.device)
     result = record_call(recorder, function, args, kwargs, in_float32=in_float32)
-    if type(result) is tuple:
-        recorder.roots[0].memo.note_pieces(len(result))
     derived = [leaf for leaf in nested_leaves(result) if isinstance(leaf, (Logits, Tensor)) and leaf.requires_grad]
     for tensor in tensors:
         if any(isinstance(leaf, Tensor) or leaf.storage is not tensor._logits.storage for leaf in derived):

@@ -7,10 +7,11 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from grpo_ops import KernelOptions, defer_logits, grpo_loss, selective_log_softmax
+from grpo_ops import KernelOptions, defer_logits, selective_log_softmax
 from tests.observe import cpu_work
 from tests.oracles import assert_near, dense_logits, random_case
 from tests.routes import DEVICE, every_route
+from tests.support import op_log
 
 B, T, H, V = 2, 40, 80, 304  # a call keeps the logits of at most H rows, which here are all
 either_head = pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "trained"])
@@ -57,9 +58,17 @@ def new_case(frozen, **settings):
     list(itertools.permutations([logprobs, logged_entropy, lambda z, _: z.detach().logsumexp(-1)])),
     ids=lambda order: ",".join(each.__name__ for each in order),
 )
-def test_consumers_in_any_order_take_plain_pytorch_s_gemms(frozen, order):
+def test_consumers_take_plain_pytorch_s_gemms_unless_one_without_a_gradient_comes_first(frozen, order):
     temperature = torch.rand(B, T, 1) + 0.5
-    assert gemms(lambda z, ids: sum(use(z / temperature, ids) for use in order), new_case(frozen)) == 3 - frozen
+
+    def use(z, ids):
+        return sum(each(z / temperature, ids) for each in order)
+
+    assert gemms(use, new_case(frozen)) == 3 - frozen + (order[0] is not logprobs)
+    case = new_case(frozen)
+    with torch.no_grad(), cpu_work() as work:
+        use(defer_logits(*case.head), case.tokens)
+    assert work.multiplications == B * T * V * H
 
 
 @pytest.mark.parametrize("order", [(logprobs, entropy), (entropy, logprobs), (entropy, ignoring_some)])
@@ -134,7 +143,29 @@ def test_a_loop_shares_one_sweep(frozen, name):
     with cpu_work() as work:
         LOOPS[name](defer_logits(*case.head), case.tokens)
     assert work.products <= 12
-    assert gemms(LOOPS[name], case) == 3 - frozen
+    assert gemms(LOOPS[name], case) <= (2 if frozen else 4)
+
+
+@either_head
+@pytest.mark.parametrize(
+    "turns",
+    [
+        lambda z: [z[b, t] for b in range(4) for t in range(300)],
+        lambda z: [z[b, t] for b in range(4) for t in range(299, -1, -3)],
+        lambda z: [z[:, t] for t in range(300)],
+    ],
+    ids=["forward", "backward in strides", "all sequences at once"],
+)
+def test_a_long_loop_reads_ahead(frozen, turns):
+    case = random_case(4, 300, 8, V, frozen=frozen, bias=False)
+
+    def use(z, _):
+        return torch.stack([row.logsumexp(-1) for row in turns(z)])
+
+    with op_log() as log:
+        use(defer_logits(*case.head), None)
+    assert log.calls["grpo_ops::sweep"] <= 8
+    assert gemms(use, case) <= (2 if frozen else 4)
 
 
 def test_a_few_single_rows_do_not_sweep_the_rest():
@@ -155,13 +186,21 @@ def test_nan_in_rows_that_nothing_uses_stays_there(frozen):
     assert all(each.isfinite().all() for each in case.gradients(logprobs(logits[0], case.tokens[0]).sum()))
 
 
-def test_rows_kept_for_a_consumer_that_cannot_share_them_are_freed():
-    case = new_case(frozen=True)
-    logits = defer_logits(*case.head)
+@either_head
+def test_an_entropy_without_a_gradient_holds_no_logits(frozen):
+    logits = defer_logits(*new_case(frozen).head)
     with cpu_work() as work:
         logged_entropy(logits, None)
-        case.gradients(grpo_loss(logits, case.tokens, case.advantages).loss)
     assert work.held < B * T * V
+
+
+def test_a_loop_holds_no_logits():
+    case = random_case(B, T, H, 4096, bias=False)
+    logits = defer_logits(*case.head)
+    with cpu_work() as work:
+        values = LOOPS["rows"](logits, case.tokens)
+    assert values.requires_grad
+    assert work.held < B * T * 4096
 
 
 def test_a_read_in_inference_mode_between_two_others():
@@ -177,8 +216,10 @@ def test_a_read_in_inference_mode_between_two_others():
 
 def test_each_turn_of_a_loop_may_have_its_own_backward_pass():
     case = new_case(frozen=False)
-    for row, token in zip(defer_logits(*case.head)[0], case.tokens[0], strict=True):
-        (entropy(row) + logprobs(row, token)).backward()
+    with cpu_work() as work:
+        for row, token in zip(defer_logits(*case.head)[0], case.tokens[0], strict=True):
+            (entropy(row) + logprobs(row, token)).backward()
+    assert work.multiplications == 3 * T * V * H  # nothing was read ahead
     dense = dense_logits(*case.head)[0]
     expected = case.gradients((entropy(dense) + logprobs(dense, case.tokens[0])).sum())
     assert_near([each.grad for each in case.parameters], expected, 1e-5)

@@ -94,7 +94,7 @@ def test_a_sweep_is_shared_by_rows_with_the_same_temperature_each():
     reference = copy.deepcopy(model)
     with op_log() as log:
         values = step(grpo_ops.compile(model, strict=True))
-    assert log.calls["grpo_ops::sweep"] == 4
+    assert log.calls["grpo_ops::sweep"] == 5  # `twice` takes two: a row is cached for one temperature only
     assert_same(model, values, reference, step(reference))
 
 

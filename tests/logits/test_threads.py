@@ -1,4 +1,3 @@
-import contextlib
 import subprocess
 import sys
 import threading
@@ -11,22 +10,22 @@ import grpo_ops
 from tests.oracles import assert_near, dense_logits, random_case
 
 
-def test_threads_that_score_different_rows_each_get_their_own(monkeypatch):
-    case, stack, meeting = random_case(4, frozen=True), torch.stack, threading.Barrier(4)
+def test_threads_that_score_different_rows_each_get_their_own():
+    case, start = random_case(4, 60, frozen=True), threading.Barrier(4, timeout=60)
+    logits, interval = grpo_ops.defer_logits(*case.head), sys.getswitchinterval()
 
-    def stack_together(tensors, *args, **kwargs):
-        """Holds each thread between choosing its places in the memo and filling them, if nothing keeps them apart."""
-        if len(tensors) == 2 and tensors[0].is_floating_point():
-            with contextlib.suppress(threading.BrokenBarrierError):
-                meeting.wait(0.5)
-        return stack(tensors, *args, **kwargs)
+    def score(sequence):
+        start.wait()
+        return torch.cat([rows.logsumexp(-1) for rows in logits[sequence].split(2)])
 
-    logits = grpo_ops.defer_logits(*case.head)
-    monkeypatch.setattr(torch, "stack", stack_together)
-    with ThreadPoolExecutor(4) as pool:
-        rows = list(pool.map(lambda row: logits[row].logsumexp(-1), range(4)))
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            sequences = list(pool.map(score, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
     expected = dense_logits(*case.double().head).logsumexp(-1)
-    assert_near([stack(rows), logits.logsumexp(-1)], [expected, expected], 1e-6)
+    assert_near([torch.stack(sequences), logits.logsumexp(-1)], [expected, expected], 1e-6)
 
 
 IN_THREADS = """
