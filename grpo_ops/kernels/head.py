@@ -1,6 +1,8 @@
-"""The two sides of the GEMM: the head, and the rows that it scores. Its results, before the tail, are products.
+"""The two sides of the GEMM as the kernels take them: the head, and the rows that it scores.
 
-Finds rows of ordinary logits where they lie. Flattening would copy the whole of a slice such as logits[:, :-1].
+The GEMM's results, bias included, are called products. A scale and a softcap turn them into logits.
+`ops.arguments.HeadArgs` is how an op is given a head, and `Head` is that after preparation: its dtype is settled, its
+bias is cast, and it can be cut into tiles of columns.
 """
 
 import functools
@@ -19,12 +21,12 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @functools.cache
 def _zero(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """As an operand, it makes half-precision ones multiply in `dtype` without a pass to cast them."""
+    """As the addend of `addcmul`, this makes half-precision factors multiply in `dtype`, with no pass to cast them."""
     return torch.zeros(1, dtype=dtype, device=device)
 
 
 def scale_and_cap(products: Tensor, scale: float, softcap: float | None) -> Tensor:
-    """Turns products into logits under autograd. `Head.finish_` is the same in place."""
+    """Turns products into logits under autograd. `Head.finish_` does so in place, and Triton in its epilogue."""
     if softcap is None:
         return products if scale == 1 else products * scale
     return softcap * torch.tanh(products * (scale / softcap))
@@ -32,7 +34,7 @@ def scale_and_cap(products: Tensor, scale: float, softcap: float | None) -> Tens
 
 @dataclass(frozen=True)
 class Head:
-    """logits = cap(scale * (hidden @ cat(weights, 1).T + bias)), with cap(z) = softcap * tanh(z / softcap)."""
+    """logits = scale_and_cap(hidden @ cat(weights, 1).T + bias, scale, softcap)"""
 
     weights: tuple[Tensor, ...]  # each [V, H_i]; a second block is a low-rank adapter
     bias: Tensor | None  # [V]
@@ -65,6 +67,7 @@ class Head:
         return accumulator_dtype(self.dtype)
 
     def columns(self, start: int, stop: int) -> "Head":
+        """One tile of the head."""
         bias, filled = (None if each is None else each[start:stop] for each in (self.bias, self.filled))
         weights = tuple(weight[start:stop] for weight in self.weights)
         return replace(self, weights=weights, bias=bias, start=start, filled=filled)
@@ -90,32 +93,34 @@ class Head:
         return rows if self.shard is None else rows.masked_fill_(~self.owns(columns)[:, None], 0)
 
     def products_at(self, hidden: Tensor, columns: Tensor) -> Tensor:
-        """This rank's products, bias included, of rounded `[n, H]` rows with one column each."""
+        """The product of each rounded `[n, H]` row with its own column; zero for those that another rank holds."""
         products = torch.addcmul(_zero(self.device, self.accumulator), self.weight_rows(columns), hidden).sum(-1)
         if self.bias is not None and self.width:
             products += self.bias[self._nearest(columns)]
         return products if self.shard is None else products.masked_fill_(~self.owns(columns), 0)
 
     def _nearest(self, columns: Tensor) -> Tensor:
+        """Columns that are safe as an index, even where another rank holds them."""
         return columns if self.shard is None else columns.clamp(0, self.width - 1)
 
     def sum_over_ranks(self, partial: Tensor) -> Tensor:
         return partial if self.shard is None else self.shard.sum_(partial)
 
     def finish_(self, products: Tensor) -> Tensor:
-        """Turns products into logits, in place."""
+        """`scale_and_cap`, in place."""
         if self.softcap is not None:
             return products.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
         return products if self.scale == 1 else products.mul_(self.scale)
 
     def cap_slope(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
+        """The softcap's derivative where it gave these logits."""
         assert self.softcap is not None
         return torch.div(logits, self.softcap, out=out).square_().neg_().add_(1)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Unmasked tokens. Each row's distribution is softmax(row_scale * logits)."""
+    """Some unmasked rows. Each row's distribution is softmax(row_scale * logits)."""
 
     hidden: Tensor  # [n, H], contiguous, in the route's operand dtype
     targets: Tensor  # [n] int64 column among this rank's; out of range if held elsewhere, or if there is none
@@ -135,6 +140,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class DenseRows:
+    """Some rows of ordinary logits, read where they lie. Flattening a slice such as logits[:, :-1] would copy it."""
+
     logits: Tensor  # [..., V]
     index: Tensor  # [n] rows of the flattened logits
     table: Tensor  # [any, V]: a view of the same memory, with a row wherever one of the logits' may start
@@ -148,6 +155,7 @@ class DenseRows:
                 dimensions[-1] = dimensions[-1][0] * size, stride
             elif size > 1:
                 dimensions.append((size, stride))
+        # Every row starts at a multiple of this many elements.
         unit = math.gcd(*(stride for _, stride in dimensions)) or 1
         last = sum((size - 1) * stride for size, stride in dimensions) // unit
         table = logits.as_strided((last + 1, logits.shape[-1]), (unit, logits.stride(-1)))
@@ -160,6 +168,6 @@ class DenseRows:
         return cls(logits, index, table, sum(steps[1:], steps[0]))
 
     def head(self) -> Head:
-        """One that leaves its products as they are."""
+        """A head with no weights, scale or softcap, so that code for products can take these logits as they are."""
         dtype = accumulator_dtype(self.logits.dtype)
         return Head((self.logits.new_empty((self.logits.shape[-1], 0), dtype=dtype),), None, 1.0, None, dtype)

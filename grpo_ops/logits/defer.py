@@ -204,7 +204,7 @@ def _graph_that_defers(returned: list[Logits], operands: list[fx.Node], defer: D
     inputs = {operand: add_input(graph, operand.name, number) for number, operand in enumerate(operands)}
     written: dict[tuple[Expression, bool], fx.Node] = {}  # so that views of the same logits still share them
 
-    def write(value: object, device: torch.device, tracked: bool) -> object:
+    def write(value: object, device: torch.device, tracked: bool) -> Any:
         if not isinstance(value, Expression):
             return substitute(value, inputs)
         if (value, tracked) not in written:

@@ -1,5 +1,7 @@
-"""The `grpo_ops::` custom ops.
+"""The `grpo_ops::` custom ops, in two layers.
 
-`public` holds the ops to call. They can see grad mode and autocast, and hand that on as arguments to the opaque ops,
-which have a file each. `schema` turns an annotated function into an op.
+The ops to call are in `public` and `divergence`. They are composite: they see grad mode and autocast, choose a
+`strategy`, and pass that on as plain arguments. The ops beneath them are opaque to compilers, since their loops depend
+on the data, and each has a formula for its shapes and one for its gradient. `schema` makes an op of either kind from
+an annotated function.
 """

@@ -1,4 +1,7 @@
-"""Checks of tensors' values. As ops they also run inside compiled graphs; each returns its argument's copy."""
+"""Checks of tensors' values, written as ops so that they also run inside compiled graphs.
+
+Each returns a copy of what it has checked. Use that in place of the argument, or a compiler drops the unused check.
+"""
 
 import torch
 from torch import Tensor

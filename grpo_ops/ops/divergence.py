@@ -1,22 +1,36 @@
-"""`grpo_ops::divergence`, on logits and on two heads."""
+"""`grpo_ops::divergence` and `linear_divergence`: each row's divergence between a student and a teacher.
+
+A divergence needs whole rows of both sides at once, so both ops are row maps. The second starts from the two heads,
+and holds no more than a chunk of either's logits.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grpo_ops._settings import encode
+from grpo_ops._settings import decode, encode
 from grpo_ops.kernels.head import scale_and_cap
+from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.losses.divergences import check_divergence, divergence_of_rows
 from grpo_ops.ops.arguments import HeadArgs
-from grpo_ops.ops.mapping.definition import LinearHead, RowMap
+from grpo_ops.ops.mapping.definition import RowMap
 from grpo_ops.ops.mapping.run import run_row_map
 from grpo_ops.ops.schema import composite_op
 
 _COPIES = 8
-_STARTS = 5, 12  # of each head's inputs: weight, bias, adapter, and then its tail
+_SIDES = "student", "teacher"
+_SETTINGS = "kind", "mix", "temperature"
+_PARAMETERS = "weight", "bias", "adapter"
+_TAIL = "scale", "softcap", "filled", "fill_values"
+# The inputs of the map on two heads. Those with an entry for each row come first.
+_INPUTS = (
+    *(f"{side}.hidden" for side in _SIDES),
+    *_SETTINGS,
+    *(f"{side}.{field}" for side in _SIDES for field in _PARAMETERS + _TAIL),
+)
 
 
 @composite_op
@@ -24,7 +38,23 @@ def divergence(
     logits: Tensor, teacher: Tensor, mask: Tensor | None, kind: str, mix: float, temperature: float, reduction: str
 ) -> Tensor:
     check_divergence(logits.shape, teacher.shape, kind, mix, temperature, reduction)
-    return run_row_map(_OF_LOGITS, mask, reduction, logits, teacher, kind, mix, temperature)
+    return run_row_map(_MAP_OF_LOGITS, mask, reduction, logits, teacher, kind, mix, temperature)
+
+
+def _body_of_logits(inputs: Sequence[Any]) -> Tensor:
+    return divergence_of_rows(*inputs)
+
+
+_MAP_OF_LOGITS = RowMap(
+    name="divergence",
+    heads=(),
+    body=_body_of_logits,
+    row_inputs=2,
+    reads=frozenset(range(2 + len(_SETTINGS))),
+    constant=frozenset({1}),  # the teacher's logits
+    copies=_COPIES,
+    options="",
+)
 
 
 @composite_op
@@ -37,45 +67,58 @@ def linear_divergence(
     temperature: float,
     reduction: str,
 ) -> Tensor:
-    sides = head, teacher
-    if any(side.shard is not None for side in sides):
+    heads = head, teacher
+    if any(each.shard is not None for each in heads):
         raise ValueError("shard is given; expected whole heads. grpo_ops.divergence takes those that are split.")
-    shapes = [(*side.hidden.shape[:-1], side.weight.shape[0]) for side in sides]
+    shapes = [(*each.hidden.shape[:-1], each.weight.shape[0]) for each in heads]
     check_divergence(shapes[0], shapes[1], kind, mix, temperature, reduction)
-    forms = tuple((side.bias is not None, side.adapter is not None, side.gemm_dtype) for side in sides)
-    inputs = [head.hidden, teacher.hidden, kind, mix, temperature]
-    for side in sides:
-        inputs += side.weight, side.bias, side.adapter, side.scale, side.softcap, side.filled, side.fill_values
-    return run_row_map(_of_heads(forms, encode(head.options)), mask, reduction, *inputs)
-
-
-def _logits_body(inputs: Sequence[Any]) -> Tensor:
-    return divergence_of_rows(*inputs)
-
-
-def _heads_body(inputs: Sequence[Any]) -> Tensor:
-    student, teacher = (
-        _tail(each, *inputs[start + 3 : start + 7]) for each, start in zip(inputs[-2:], _STARTS, strict=True)
-    )
-    return divergence_of_rows(student, teacher, *inputs[2:5])
-
-
-def _tail(products: Tensor, scale: float, softcap: float | None, filled: Tensor | None, values: Any) -> Tensor:
-    products = products if filled is None else torch.where(filled, values.to(products.dtype), products)
-    return scale_and_cap(products, scale, softcap)
-
-
-_OF_LOGITS = RowMap("divergence", (), _logits_body, 2, frozenset(range(5)), frozenset({1}), _COPIES, "")
+    named = {"kind": kind, "mix": mix, "temperature": temperature}
+    for side, each in zip(_SIDES, heads, strict=True):
+        named |= {f"{side}.{field}": value for field, value in vars(each).items()}
+    forms = tuple((each.bias is not None, each.adapter is not None, each.gemm_dtype) for each in heads)
+    return run_row_map(_map_of_heads(forms, encode(head.options)), mask, reduction, *(named[name] for name in _INPUTS))
 
 
 @functools.lru_cache(maxsize=64)
-def _of_heads(forms: tuple[tuple[bool, bool, torch.dtype], ...], options: str) -> RowMap:
+def _map_of_heads(forms: tuple[tuple[bool, bool, torch.dtype], ...], options: str) -> RowMap:
+    """`forms` has, for each side, whether it has a bias, whether it has an adapter, and its GEMM's dtype."""
+    number = _INPUTS.index
     heads = tuple(
-        LinearHead(side, start, start + 1 if has_bias else None, start + 2 if has_adapter else None, dtype)
-        for side, (start, (has_bias, has_adapter, dtype)) in enumerate(zip(_STARTS, forms, strict=True))
+        HeadArgs(
+            hidden=number(f"{side}.hidden"),
+            weight=number(f"{side}.weight"),
+            bias=number(f"{side}.bias") if has_bias else None,
+            adapter=number(f"{side}.adapter") if has_adapter else None,
+            scale=1.0,
+            softcap=None,
+            dtype=dtype,
+            shard=None,
+            options=decode(KernelOptions, options),
+        )
+        for side, (has_bias, has_adapter, dtype) in zip(_SIDES, forms, strict=True)
     )
-    tails = [number for start in _STARTS for number in range(start + 3, start + 7)]
-    constant = frozenset({1, *range(_STARTS[1], _STARTS[1] + 3), *tails})
+    tails = [f"{side}.{field}" for side in _SIDES for field in _TAIL]
+    teacher = [name for name in _INPUTS if name.startswith("teacher.")]
     return RowMap(
-        f"divergence {forms}", heads, _heads_body, 2, frozenset({2, 3, 4, *tails}), constant, _COPIES, options
+        name=f"divergence {forms}",
+        heads=heads,
+        body=_body_of_heads,
+        row_inputs=2,
+        reads=frozenset(map(number, [*_SETTINGS, *tails])),
+        constant=frozenset(map(number, [*teacher, *tails])),
+        copies=_COPIES,
+        options=options,
     )
+
+
+def _body_of_heads(arguments: Sequence[Any]) -> Tensor:
+    *inputs, student, teacher = arguments
+    named = dict(zip(_INPUTS, inputs, strict=True))
+    student, teacher = _logits(student, named, "student"), _logits(teacher, named, "teacher")
+    return divergence_of_rows(student, teacher, named["kind"], named["mix"], named["temperature"])
+
+
+def _logits(products: Tensor, named: Mapping[str, Any], side: str) -> Tensor:
+    if named[f"{side}.filled"] is not None:
+        products = torch.where(named[f"{side}.filled"], named[f"{side}.fill_values"].to(products.dtype), products)
+    return scale_and_cap(products, named[f"{side}.scale"], named[f"{side}.softcap"])

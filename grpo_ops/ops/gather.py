@@ -1,6 +1,11 @@
-"""`grpo_ops::gather_products`: `linear(hidden, weight, bias)` at `[N, K]` ids, 0 where an id is -1.
+"""Logits at a few ids of each row, and log-probs that are normalised over those ids alone.
 
-Log-probs that are normalised over a sampler's support, and `grpo_ops::support_ids`, which lists it.
+`gather_products` is `linear(hidden, weight, bias)` at `[N, K]` ids, and 0 where an id is -1. Its main use is a sampler
+with top-k or top-p, which draws from only a part of the vocabulary, its support. Log-probs that match it need the
+logits of that part and no others:
+
+    ids = support_ids(tokens, mask, support, vocabulary_size)
+    logprobs = normalise_over(ids, scale_and_cap(gather_products(head, ids), head.scale, head.softcap), row_scale)
 """
 
 import torch
@@ -13,6 +18,8 @@ from grpo_ops.kernels.torch_route import TorchRoute
 from grpo_ops.kernels.workspace import even_slices
 from grpo_ops.ops.arguments import HeadArgs, HeadGradients, wanted_of, zero_where_masked
 from grpo_ops.ops.schema import Derivatives, SymInt, Trained, opaque_op
+
+_MOST_SORTED_ON_CPU = 64  # ids in a row
 
 
 @opaque_op
@@ -47,18 +54,21 @@ def _derivatives(head: HeadArgs, ids: Tensor, trained: Trained, by_result: Tenso
 @opaque_op
 def support_ids(tokens: Tensor, mask: Tensor | None, support: Tensor, vocabulary_size: SymInt) -> Tensor:
     """`[..., 1 + K]` ids: the target, then the support's other tokens once each. -1 fills the rest and masked rows."""
-    count, flat_mask = tokens.numel(), None if mask is None else mask.reshape(-1)
-    order_rows(count, tokens.device, vocabulary_size, tokens.reshape(-1), flat_mask)  # checks both
+    count = tokens.numel()
+    flat_mask = None if mask is None else mask.reshape(-1)
+    order_rows(
+        count, tokens.device, vocabulary_size, tokens.reshape(-1), flat_mask
+    )  # only to check the tokens and mask
     ids = torch.cat([tokens[..., None].long(), support], dim=-1).contiguous()
     if mask is not None:
         ids.masked_fill_(mask[..., None] == 0, -1)
     lowest, highest = torch.stack(ids.aminmax()).tolist() if count else (0, 0)
     if lowest < -1 or highest >= vocabulary_size:
         invalid = (support < -1) | (support >= vocabulary_size)
-        refuse_ids(
-            "support", support, zero_where_masked(invalid, mask if mask is None else mask[..., None]), vocabulary_size
-        )
-    drop_repeats = _drop_repeats_by_table if ids.is_cpu and ids.shape[-1] > 64 else _drop_repeats_by_sorting
+        invalid = zero_where_masked(invalid, None if mask is None else mask[..., None])
+        refuse_ids("support", support, invalid, vocabulary_size)
+    is_by_table = ids.is_cpu and ids.shape[-1] > _MOST_SORTED_ON_CPU
+    drop_repeats = _drop_repeats_by_table if is_by_table else _drop_repeats_by_sorting
     drop_repeats(ids.view(count, ids.shape[-1]), vocabulary_size)
     return ids
 
@@ -77,7 +87,8 @@ def _drop_repeats_by_sorting(ids: Tensor, _: int) -> None:
 def _drop_repeats_by_table(ids: Tensor, vocabulary_size: int) -> None:
     """A CPU sorts slowly. Each id writes its slot into a table, the target's last, and stays if it finds it there."""
     rows = max(1, min(len(ids), 2**18 // vocabulary_size))
-    table, slots = ids.new_empty((rows, vocabulary_size + 1), dtype=torch.int32), torch.arange(ids.shape[1]).int()
+    table = ids.new_empty((rows, vocabulary_size + 1), dtype=torch.int32)
+    slots = torch.arange(ids.shape[1]).int()
     for chunk in even_slices(len(ids), rows):
         places = ids[chunk] + 1
         table.scatter_(1, places, slots.expand_as(places)).scatter_(1, places[:, :1], 0)
@@ -85,6 +96,7 @@ def _drop_repeats_by_table(ids: Tensor, vocabulary_size: int) -> None:
 
 
 def normalise_over(ids: Tensor, logits: Tensor, row_scale: Tensor | None) -> Tensor:
+    """The log-prob of each row's first id among its others, given `support_ids` and the logits at them."""
     if row_scale is not None:
         logits = logits * row_scale[..., None].masked_fill(ids[..., :1] < 0, 1)
     target, others = logits.split([1, logits.shape[-1] - 1], dim=-1)

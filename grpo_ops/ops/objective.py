@@ -1,6 +1,11 @@
-"""`grpo_ops::objective`: the loss of log-probs that are already known.
+"""The GRPO loss as ops: after the log-probs, or in the same pass as them.
 
-`grpo_ops::loss_sweep`: the loss and all of its gradients from one pass, for objectives that are row-local.
+`objective` is the loss of log-probs that are already known. Its gradient goes back through the op that gave those,
+which may have to compute the logits a second time.
+
+`loss_sweep` avoids that where a token's gradient depends on that token alone. It evaluates the loss of each chunk of
+rows while their probabilities are still in memory, and takes the gradients of the hidden states and the head at once.
+Its backward pass only multiplies them by the gradient of the loss.
 """
 
 import functools
@@ -20,6 +25,8 @@ from grpo_ops.losses.config import LossConfig, needs_entropy
 from grpo_ops.losses.evaluation import Objective, evaluate, evaluate_part, is_row_local, may_have_gradient
 from grpo_ops.ops.arguments import HeadArgs, HeadGradients, refuse_trained_row_scale, scale_gradient, wanted_of
 from grpo_ops.ops.schema import Derivatives, Trained, opaque_op
+
+_CHUNKS_EVALUATED_WHOLE = 8  # up to here, picking out a chunk's tokens costs more than evaluating the others too
 
 
 class Evaluated(NamedTuple):
@@ -52,15 +59,13 @@ def _derivatives(slopes: Tensor, config: LossConfig, by_loss: Tensor | None) -> 
 
 @opaque_op
 def rows_with_gradient(tokens: Tensor, mask: Tensor | None, dtype: torch.dtype, batch: Batch) -> Tensor:
+    """`[N]` bool, False for rows that can have no gradient whatever their log-probs, so a sweep may skip work."""
     return may_have_gradient(batch.over(tokens, mask, dtype)).flatten()
 
 
 @rows_with_gradient.fake
 def _shape(tokens: Tensor) -> Tensor:
     return tokens.new_empty(tokens.numel(), dtype=torch.bool)
-
-
-_CHUNKS_EVALUATED_WHOLE = 8  # up to here, picking out a chunk's tokens costs more than evaluating the others too
 
 
 class LossAndGradients(NamedTuple):
@@ -89,11 +94,9 @@ def loss_sweep(
     if needs_entropy(batch.config) and not with_entropy:
         raise ValueError("with_entropy is False; expected True, since config sets entropy_coef or top_entropy_quantile")
     batch = batch.over(tokens, mask, head.accumulator)
-    flat_tokens, flat_mask, needed = (
-        tokens.flatten(),
-        mask if mask is None else mask.flatten(),
-        may_have_gradient(batch).flatten(),
-    )
+    flat_tokens = tokens.flatten()
+    flat_mask = None if mask is None else mask.flatten()
+    needed = may_have_gradient(batch).flatten()
     head.require_same_rows(tokens=flat_tokens, mask=flat_mask, rows_with_a_gradient=needed)
     order = order_rows(len(needed), tokens.device, head.vocabulary_size, flat_tokens, flat_mask, needed)
     plan = head.plan(flat_tokens, row_scale)
@@ -103,9 +106,11 @@ def loss_sweep(
 
     @functools.cache
     def outline() -> Objective:
+        """The objective at log-probs of 0, for all that does not depend on them, such as each token's weight."""
         return evaluate(batch, batch.zero.expand(tokens.shape), batch.zero.expand(tokens.shape))
 
     def upstream_of(scores: Scores, index: Tensor) -> Upstream:
+        """The loss's derivatives for the chunk of rows at `index`, which has just been scored."""
         if tokens.numel() <= _CHUNKS_EVALUATED_WHOLE * len(index):
             return _slopes(objective_of(scores))[index]
         return _slopes(evaluate_part(outline(), index, scores.logprobs[index], scores.entropy[index]))
@@ -160,9 +165,9 @@ def _check(trained: Trained, wanted: list[bool]) -> None:
 def _sweep_derivatives(
     d_hidden: Tensor, d_weight: Tensor, d_bias: Tensor, d_adapter: Tensor, trained: Trained, by_loss: Tensor | None
 ) -> Derivatives:
-    gradients = HeadGradients(d_hidden, d_weight, d_bias, d_adapter)._asdict()
     if by_loss is None:
         return {}
+    gradients = HeadGradients(d_hidden, d_weight, d_bias, d_adapter)._asdict()
     return {
         name: scale_gradient(gradient, by_loss, trained[name])
         for name, gradient in gradients.items()

@@ -1,4 +1,8 @@
-"""The ops that the library's functions and the FX pass call. Each picks the opaque ops that do the least work."""
+"""The ops that the library's functions and the FX pass call. Each picks the opaque ops that do the least work.
+
+An op on logits has a twin whose name starts with `linear_`, which takes the head in their place and never materialises
+them. The pass rewrites the one into the other.
+"""
 
 import math
 from dataclasses import replace
@@ -15,7 +19,7 @@ from grpo_ops.ops.checks import check_ids
 from grpo_ops.ops.gather import gather_products, normalise_over, support_ids
 from grpo_ops.ops.objective import loss_sweep, objective, rows_with_gradient
 from grpo_ops.ops.schema import composite_op
-from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
+from grpo_ops.ops.strategy import RECOMPUTE, SweepStrategy, choose_strategy
 from grpo_ops.ops.sweep import dense_sweep, sweep
 
 
@@ -55,9 +59,10 @@ def grpo_loss(logits: Tensor, targets: Targets, batch: Batch) -> Loss:
 
 @composite_op
 def linear_grpo_loss(head: HeadArgs, targets: Targets, batch: Batch) -> Loss:
-    head, tokens, mask, has_bonus = _flatten(head), targets.tokens, targets.mask, batch.config.entropy_coef != 0
+    head = _flatten(head)
+    tokens, mask = targets.tokens, targets.mask
     knows_loss = targets.support is None and is_row_local(batch)
-    strategy = choose_strategy(head, trains_logprobs_alone=not has_bonus, knows_loss=knows_loss)
+    strategy = choose_strategy(head, trains_logprobs_alone=batch.config.entropy_coef == 0, knows_loss=knows_loss)
     if strategy.is_one_pass:
         wanted = wanted_of(head.trained)
         out = loss_sweep(head, tokens, mask, _flat(targets.row_scale), batch, targets.with_entropy, wanted)
@@ -70,11 +75,16 @@ def linear_grpo_loss(head: HeadArgs, targets: Targets, batch: Batch) -> Loss:
 def linear_statistics(
     head: HeadArgs, tokens: Tensor | None, row_scale: Tensor | None, with_jacobian: bool, mask: Tensor | None = None
 ) -> Statistics:
-    """`with_jacobian` expects a gradient for the log-probs, or without tokens for the logsumexp."""
+    """Each row's log-prob, entropy and logsumexp, from one pass over the vocabulary.
+
+    `with_jacobian` is a hint that only the log-probs will get a gradient, or without tokens only the logsumexp.
+    """
     flat = _flatten(head)
     how = choose_strategy(flat, trains_logprobs_alone=with_jacobian)
     swept = sweep(flat, _flat(tokens), _flat(mask), _flat(row_scale), None, True, how.with_jacobian, how.kept_rows)
-    results = swept.logprobs, swept.entropy, -swept.logprobs if tokens is None else swept.logsumexp
+    # Without tokens, `logprobs` is -logsumexp. Taking it from there lets the Jacobian serve its gradient.
+    logsumexp = -swept.logprobs if tokens is None else swept.logsumexp
+    results = swept.logprobs, swept.entropy, logsumexp
     return Statistics(*(result.view(head.hidden.shape[:-1]) for result in results))
 
 
@@ -94,6 +104,7 @@ def loss_of_scores(scores: tuple[Tensor, Tensor], targets: Targets, batch: Batch
 
 
 def score_dense(logits: Tensor, targets: Targets, route: str) -> Scored:
+    """`selective_log_softmax` on the kernels of this route."""
     refuse_forward_mode(logits)
     ids = _candidates(targets, logits.shape[-1])
     if ids is None or targets.with_entropy:
@@ -108,7 +119,7 @@ def score_dense(logits: Tensor, targets: Targets, route: str) -> Scored:
 def _score(head: HeadArgs, targets: Targets, strategy: SweepStrategy, *, needed: Tensor | None) -> Scored:
     ids = _candidates(targets, head.vocabulary_size)
     if ids is None or targets.with_entropy:
-        how = strategy if ids is None else SweepStrategy()  # with a support, this sweep is for the entropy alone
+        how = strategy if ids is None else RECOMPUTE  # with a support, this sweep is for the entropy alone
         tokens, mask, row_scale = _flat(targets.tokens), _flat(targets.mask), _flat(targets.row_scale)
         logprobs, entropy, *_ = sweep(
             head, tokens, mask, row_scale, needed, targets.with_entropy, how.with_jacobian, how.kept_rows
@@ -140,5 +151,6 @@ def _logits_at(head: HeadArgs, ids: Tensor) -> Tensor:
 
 
 def _candidates(targets: Targets, vocabulary_size: int) -> Tensor | None:
+    """The ids to normalise over, or None for the whole vocabulary."""
     support = targets.support
     return None if support is None else support_ids(targets.tokens, targets.mask, support, vocabulary_size)

@@ -1,8 +1,16 @@
 """Makes a `torch.library` op of an annotated function. This is the one place where arguments travel by position.
 
-A parameter whose type is a dataclass is a group, and stands for its fields. If an earlier group has taken their names,
-they get the parameter's name as a prefix. Keyword-only fields, and parameters with defaults, go last, so that a group
-can grow without breaking a caller. `Settings` travel as text. Results are a tensor or a `NamedTuple`.
+An op's schema is a flat list, and ours have up to 27 arguments. Written by hand, that list would be repeated in each
+op's kernel, shape formula and gradient formula. Here a parameter whose type is a dataclass is a group, and stands for
+its fields:
+
+    @opaque_op
+    def gather_products(head: HeadArgs, ids: Tensor) -> Tensor: ...
+    # grpo_ops::gather_products(Tensor hidden, Tensor weight, Tensor? bias, ..., Tensor ids, ...) -> Tensor
+
+If an earlier group has taken the fields' names, they get the parameter's name as a prefix. Keyword-only fields, and
+parameters with defaults, go last, so that a group can grow without breaking a caller. `Settings` travel as text. A
+result is a tensor, or a `NamedTuple` of tensors.
 """
 
 import dataclasses
@@ -24,8 +32,8 @@ from grpo_ops.kernels.gemms import tally
 P = ParamSpec("P")
 R = TypeVar("R")
 SymInt = Annotated[int, "SymInt"]
-Trained = Mapping[str, torch.dtype]  # the arguments that need a gradient
-Derivatives = Mapping[str, Tensor | None]  # by argument
+Trained = Mapping[str, torch.dtype]  # the arguments that need a gradient, and their dtypes
+Derivatives = Mapping[str, Tensor | None]  # by the argument's name
 
 _TYPES = {Tensor: "Tensor", torch.dtype: "ScalarType", list[bool]: "bool[]", SymInt: "SymInt"}
 _library = torch.library.Library("grpo_ops", "FRAGMENT")
@@ -38,33 +46,35 @@ class _Argument(NamedTuple):
     field: str | None  # of that parameter, if it is a group
     type: Any  # without `| None`
     optional: bool
-    is_text: bool
+    is_text: bool  # whether it is `Settings`
 
 
 class Signature:
     """Maps between a function's parameters and a flat list of arguments."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.types = function, typing.get_type_hints(function, include_extras=True)
+        self.function = function
+        self.types = typing.get_type_hints(function, include_extras=True)
         parameters = inspect.signature(function).parameters
         self.parameters = list(parameters)
         self.defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
-        self.arguments: list[_Argument] = []
-        last: list[_Argument] = []
+        arguments: list[_Argument] = []
         for parameter in self.parameters:
             fields = _fields_of(self.types[parameter])
-            prefix = f"{parameter}_" if any(argument.name in fields for argument in self.arguments) else ""
-            for field, annotation in fields.items() or [(None, self.types[parameter])]:
-                name = parameter if field is None else prefix + field
-                argument = _Argument(name, parameter, field, *_describe(annotation))
-                if field is not None and self.types[parameter].__dataclass_fields__[field].kw_only:
-                    self.defaults[name] = getattr(self.types[parameter], field)
-                (last if name in self.defaults else self.arguments).append(argument)
-        self.arguments += last
+            if not fields:
+                arguments.append(_argument(parameter, parameter, None, self.types[parameter]))
+            is_taken = any(argument.name == field.name for argument in arguments for field in fields)
+            for field in fields:
+                name = f"{parameter}_{field.name}" if is_taken else field.name
+                arguments.append(_argument(name, parameter, field.name, field.type))
+                if field.kw_only:
+                    self.defaults[name] = field.default
+        self.arguments = sorted(arguments, key=lambda argument: argument.name in self.defaults)
         self.names = [argument.name for argument in self.arguments]
         self._groups = {argument.parameter for argument in self.arguments if argument.field is not None}
 
     def flatten(self, given: Mapping[str, Any]) -> list[Any]:
+        """The flat arguments, from the function's parameters."""
         flat = []
         for _, parameter, field, _, _, is_text in self.arguments:
             value = given[parameter] if field is None else getattr(given[parameter], field)
@@ -75,17 +85,20 @@ class Signature:
         return self.function(**self.bind(named))
 
     def bind(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        """The function's parameters, from those of the flat arguments that it asks for."""
+        """The function's parameters, from flat arguments by name. Any that it does not ask for are ignored."""
         given: dict[str, Any] = {group: {} for group in self._groups}
         for name, parameter, field, kind, optional, is_text in self.arguments:
             value = named[name]
             if is_text:
                 value = None if optional and not value else decode(kind, value)
-            (given if field is None else given[parameter])[field or parameter] = value
+            if field is None:
+                given[parameter] = value
+            else:
+                given[parameter][field] = value
         return given | {group: self.types[group](**given[group]) for group in self._groups}
 
     def name(self, flat: Sequence[Any]) -> dict[str, Any]:
-        """The dispatcher leaves out trailing arguments that have their defaults."""
+        """The flat arguments by name. The dispatcher leaves out trailing ones that have their defaults."""
         return self.defaults | dict(zip(self.names, flat, strict=False))
 
     @property
@@ -96,27 +109,32 @@ class Signature:
         return self.call(self.name(flat))
 
 
-def _fields_of(annotation: Any) -> dict[str, Any]:
+def _fields_of(annotation: Any) -> list[dataclasses.Field[Any]]:
+    """Empty unless the annotation is a group."""
     if not dataclasses.is_dataclass(annotation) or issubclass(typing.cast(type, annotation), Settings):
-        return {}
-    return {field.name: field.type for field in dataclasses.fields(annotation) if field.init}
+        return []
+    return [field for field in dataclasses.fields(annotation) if field.init]
 
 
-def _describe(annotation: Any) -> tuple[Any, bool, bool]:
-    """The last three fields of `_Argument`."""
+def _argument(name: str, parameter: str, field: str | None, annotation: object) -> _Argument:
     optional = type(None) in typing.get_args(annotation)
     kind = typing.get_args(annotation)[0] if optional else annotation
-    return kind, optional, isinstance(kind, type) and issubclass(kind, Settings)
+    kind = getattr(kind, "__default__", kind)  # a generic group, such as `HeadArgs`, holds tensors here
+    return _Argument(name, parameter, field, kind, optional, isinstance(kind, type) and issubclass(kind, Settings))
 
 
 class Op(Generic[P, R]):
-    """Call it as its function. The formulas that its decorators take name only the arguments that they need."""
+    """An op that is called as its function is, groups and all.
+
+    `fake`, `flops` and `backward` register formulas. Each of those names only the arguments that it needs.
+    """
 
     def __init__(self, function: Callable[P, R]) -> None:
-        self.signature, self.name = Signature(function), function.__name__
+        self.signature = Signature(function)
+        self.name = function.__name__
         self.__doc__ = function.__doc__
         self.result: Any = self.signature.types["return"]
-        self.overload: Any = None
+        self.overload: Any = None  # torch.ops.grpo_ops.<name>.default
         self._definition: Any = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -130,11 +148,11 @@ class Op(Generic[P, R]):
 
     def schema(self) -> str:
         def declare(argument: _Argument) -> str:
-            kind = (
-                "str"
-                if argument.is_text
-                else (_TYPES.get(argument.type) or argument.type.__name__) + "?" * argument.optional
-            )
+            if argument.is_text:
+                kind = "str"  # None is the empty text
+            else:
+                kind = _TYPES.get(argument.type) or argument.type.__name__
+                kind += "?" if argument.optional else ""
             defaults = self.signature.defaults
             return f"{kind} {argument.name}" + (f"={defaults[argument.name]!r}" if argument.name in defaults else "")
 
@@ -190,7 +208,8 @@ class Op(Generic[P, R]):
                 named = dict(zip(saved, restore(ctx), strict=True))
                 named.update({f"by_{name}": gradient for name, gradient in zip(results, gradients, strict=True)})
                 teach_flop_counters()
-                found, needs = derivative.call(named), zip(self.signature.names, ctx.needs_input_grad, strict=False)
+                found = derivative.call(named)
+                needs = zip(self.signature.names, ctx.needs_input_grad, strict=False)
                 return tuple(found.get(name) if need else None for name, need in needs)
 
             self._definition.register_autograd(backward, setup_context=setup)
@@ -199,7 +218,7 @@ class Op(Generic[P, R]):
 
 
 def opaque_op(function: Callable[P, R]) -> Op[P, R]:
-    """For a function that starts with a tensor, and whose loops depend on data, so that compilers stay out."""
+    """Makes an op that compilers do not look into, for loops that depend on data. It must start with a tensor."""
     op = Op(function)
 
     @functools.wraps(function)
@@ -217,7 +236,7 @@ def opaque_op(function: Callable[P, R]) -> Op[P, R]:
 
 
 def composite_op(function: Callable[P, R]) -> Op[P, R]:
-    """For a function that only calls other ops. Unlike an opaque op, it sees grad mode and autocast."""
+    """Makes an op of a function that only calls other ops. Unlike an opaque op, it sees grad mode and autocast."""
     op = Op(function)
 
     def run(*flat: Any) -> Any:
@@ -230,7 +249,8 @@ def composite_op(function: Callable[P, R]) -> Op[P, R]:
     return op
 
 
-def _plain(results: Any) -> Any:
+def _plain(results: Any) -> Tensor | tuple[Tensor, ...]:
+    """The dispatcher takes no `NamedTuple`."""
     return results if isinstance(results, Tensor) else tuple(results)
 
 

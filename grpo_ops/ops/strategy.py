@@ -29,8 +29,12 @@ class SweepStrategy(NamedTuple):
     kept_rows: int = 0  # at most
 
 
+RECOMPUTE = SweepStrategy()
+ONE_PASS = SweepStrategy(is_one_pass=True)
+
+
 def choose_strategy(head: HeadArgs, *, trains_logprobs_alone: bool, knows_loss: bool = False) -> SweepStrategy:
-    """See the table above.
+    """The strategy with the fewest GEMMs that this call allows.
 
     Args:
         head: With the rows' hidden states, masked ones included.
@@ -38,20 +42,21 @@ def choose_strategy(head: HeadArgs, *, trains_logprobs_alone: bool, knows_loss: 
         knows_loss: The call computes the loss itself, and a row's gradient depends on that row alone.
     """
     if not head.trained:
-        return SweepStrategy()
+        return RECOMPUTE
     if set(head.trained) == {"hidden"} and trains_logprobs_alone:
         return SweepStrategy(with_jacobian=True)
     if head.options.recompute:
-        return SweepStrategy()
+        return RECOMPUTE
     if knows_loss and "weight" not in head.trained:
-        return SweepStrategy(is_one_pass=True)
+        return ONE_PASS
     if saved_tensor_hooks() is not None:  # a checkpoint would compute what is held twice, and offloading would move it
-        return SweepStrategy()
+        return RECOMPUTE
     if not _can_keep_rows(head):
-        return SweepStrategy(is_one_pass=knows_loss)
-    (vocabulary, hidden_size), rows = head.weight.shape, head.hidden.shape[:-1].numel()
+        return ONE_PASS if knows_loss else RECOMPUTE
+    vocabulary, hidden_size = head.weight.shape
+    rows = head.hidden.shape[:-1].numel()
     if knows_loss:  # whichever is smaller, [N, V] or [V, H]
-        return SweepStrategy(kept_rows=hidden_size) if rows < hidden_size else SweepStrategy(is_one_pass=True)
+        return SweepStrategy(kept_rows=hidden_size) if rows < hidden_size else ONE_PASS
     row_bytes = max(1, vocabulary + -vocabulary % ALIGNMENT) * head.accumulator.itemsize
     room = room_for_kept(workspace_bytes(head.options, head.hidden))
     return SweepStrategy(kept_rows=min(hidden_size, room // row_bytes))

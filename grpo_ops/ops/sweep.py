@@ -1,11 +1,13 @@
-"""`grpo_ops::sweep`: log-probs, entropies and normalisers from hidden states and a head. Row arguments are `[N]`.
+"""`grpo_ops::sweep`: each row's log-prob, entropy and logsumexp, from one pass over the vocabulary.
 
-`grpo_ops::dense_sweep`: the same results as `sweep`, from logits that already exist.
+It takes hidden states and a head, and computes the logits a tile at a time. `dense_sweep` gives the same results from
+logits that already exist. Row arguments are `[N]`. What `sweep` holds for the backward pass is its caller's choice:
+see `strategy`.
 """
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,24 +31,10 @@ class Swept(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class KeptRows:
+    """The logits that the forward pass has kept, which the backward pass then need not compute."""
+
     kept_logits: Tensor | None = None
-    kept_among: Tensor | None = None  # [N] bool: they are the first of these rows, or else of all
-
-
-def unstack(stacked: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The first four of `Swept`. An op's results may not share memory."""
-    scores = Scores(*stacked)
-    entropy = scores.entropy.clone() if with_entropy else stacked.new_empty(0)
-    return scores.logprobs.clone(), entropy, scores.logsumexp.clone(), stacked
-
-
-def masked(upstream: Upstream, scores: Tensor, mask: Tensor | None, with_entropy: bool) -> Upstream:
-    """Autograd gives None for an unused result, and may give anything for a masked row."""
-    by_logprobs = torch.zeros_like(scores[0]) if upstream.by_logprobs is None else upstream.by_logprobs
-    others = upstream.by_entropy if with_entropy else None, upstream.by_logsumexp
-    return Upstream(
-        zero_where_masked(by_logprobs, mask), *(by if by is None else zero_where_masked(by, mask) for by in others)
-    )
+    kept_among: Tensor | None = None  # [N] bool: the kept rows are the first of these; if None, the first of all
 
 
 @opaque_op
@@ -55,10 +43,10 @@ def sweep(
     tokens: Tensor | None,
     mask: Tensor | None,
     row_scale: Tensor | None,
-    needed: Tensor | None,
+    needed: Tensor | None,  # bool: the rows that can have a gradient
     with_entropy: bool,
     with_jacobian: bool,
-    kept_rows: int,  # without a Jacobian: the logits of so many of the first unmasked, needed rows are stored
+    kept_rows: int,  # without a Jacobian: store the logits of at most this many of the first unmasked, needed rows
 ) -> Swept:
     head.require_same_rows(tokens=tokens, mask=mask, rows_with_a_gradient=needed)
     order = order_rows(len(head.hidden), head.hidden.device, head.vocabulary_size, tokens, mask, needed)
@@ -71,16 +59,16 @@ def sweep(
         is_worthwhile = head.hidden.is_cpu or 2 * kept_rows >= order.needed
         stored = plan.new_kept_rows(min(kept_rows, order.needed) if is_worthwhile else 0)
         stacked = driver.score(plan, order, entropy=with_entropy, kept=stored)
-    return Swept(*unstack(stacked, with_entropy), stored)
+    return Swept(*_unstack(stacked, with_entropy), stored)
 
 
 @sweep.fake
 def _sweep_shapes(head: HeadArgs, with_entropy: bool, with_jacobian: bool, kept_rows: int) -> Swept:
     stacked = head.hidden.new_empty((SCORE_FIELDS, head.hidden.shape[0]), dtype=head.accumulator)
-    shape: tuple[Any, ...] = head.hidden.shape if with_jacobian else (0,)
+    shape: tuple[int | torch.SymInt, ...] = head.hidden.shape if with_jacobian else (0,)
     if kept_rows > 0 and not with_jacobian:
         shape = tuple(torch.library.get_ctx().new_dynamic_size() for _ in range(2))
-    return Swept(*unstack(stacked, with_entropy), stacked.new_empty(shape))
+    return Swept(*_unstack(stacked, with_entropy), stacked.new_empty(shape))
 
 
 @sweep.flops
@@ -133,13 +121,14 @@ def _derivatives(
     trained: Trained,
     upstream: Upstream,
 ) -> Derivatives:
-    upstream = masked(upstream, scores, mask, with_entropy)
+    upstream = _masked(upstream, scores, mask, with_entropy)
     saved = stored if with_jacobian else kept_rows_of(stored, mask, needed)
     found = derivatives(head, tokens, row_scale, scores, saved, trained, upstream, has_unused_rows=needed is None)
     return found | {"hidden": found["hidden"].to(head.hidden.dtype)}
 
 
 def kept_rows_of(stored: Tensor, mask: Tensor | None, needed: Tensor | None) -> KeptRows:
+    """Reads `Swept.stored` of a sweep without a Jacobian."""
     if stored.ndim < 2:
         return KeptRows()
     flags = [each != 0 for each in (mask, needed) if each is not None]
@@ -156,14 +145,16 @@ def derivatives(
     upstream: Upstream,
     has_unused_rows: bool = True,
 ) -> dict[str, Tensor]:
-    """That of `hidden` is not yet rounded."""
-    wanted, kept = wanted_of(trained), saved if isinstance(saved, KeptRows) else KeptRows()
+    """The gradients of a sweep's head, by name. That of `hidden` is still in the accumulator dtype."""
+    wanted = wanted_of(trained)
+    kept = saved if isinstance(saved, KeptRows) else KeptRows()
     if not (isinstance(saved, Tensor) and set(trained) == {"hidden"}):
         return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept)._asdict()
     d_hidden = saved * upstream.by_logprobs[:, None]
-    if has_unused_rows:  # which may hold NaN
+    if has_unused_rows:  # their Jacobian may hold NaN
         d_hidden = d_hidden.masked_fill(upstream.by_logprobs[:, None] == 0, 0)
     if upstream.by_entropy is not None or upstream.by_logsumexp is not None:
+        # The Jacobian covers only the log-probs.
         rest = replace(upstream, by_logprobs=torch.zeros_like(upstream.by_logprobs))
         d_hidden = d_hidden + sweep_backward(head, tokens, row_scale, scores, rest, wanted, kept).hidden
     return {"hidden": d_hidden}
@@ -187,13 +178,13 @@ def dense_sweep(
 ) -> DenseSwept:
     order = order_rows(len(tokens), logits.device, logits.shape[-1], tokens, mask)
     stacked = dense.score(logits, tokens, row_scale, order.index[: order.live], with_entropy, route)
-    return DenseSwept(*unstack(stacked, with_entropy))
+    return DenseSwept(*_unstack(stacked, with_entropy))
 
 
 @dense_sweep.fake
 def _shapes(logits: Tensor, tokens: Tensor, with_entropy: bool) -> DenseSwept:
     stacked = logits.new_empty((SCORE_FIELDS, tokens.shape[0]), dtype=accumulator_dtype(logits.dtype))
-    return DenseSwept(*unstack(stacked, with_entropy))
+    return DenseSwept(*_unstack(stacked, with_entropy))
 
 
 @opaque_op
@@ -219,5 +210,21 @@ def _derivative(
     scores: Tensor,
     upstream: Upstream,
 ) -> Derivatives:
-    upstream = masked(upstream, scores, mask, with_entropy)
+    upstream = _masked(upstream, scores, mask, with_entropy)
     return {"logits": dense_sweep_backward(logits, tokens, row_scale, scores, upstream, route)}
+
+
+def _unstack(stacked: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The first four of `Swept`. They are copies, since an op's results may not share memory."""
+    scores = Scores(*stacked)
+    entropy = scores.entropy.clone() if with_entropy else stacked.new_empty(0)
+    return scores.logprobs.clone(), entropy, scores.logsumexp.clone(), stacked
+
+
+def _masked(upstream: Upstream, scores: Tensor, mask: Tensor | None, with_entropy: bool) -> Upstream:
+    """Zeroes masked rows, for which autograd may give anything. It gives None for an unused result."""
+    by_logprobs = torch.zeros_like(scores[0]) if upstream.by_logprobs is None else upstream.by_logprobs
+    others = upstream.by_entropy if with_entropy else None, upstream.by_logsumexp
+    return Upstream(
+        zero_where_masked(by_logprobs, mask), *(by if by is None else zero_where_masked(by, mask) for by in others)
+    )

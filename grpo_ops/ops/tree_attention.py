@@ -1,6 +1,7 @@
-"""`grpo_ops::tree_attention`: causal attention of a tree's distinct tokens, each to its own prefix.
+"""`grpo_ops::tree_attention`: causal attention over a tree of tokens, in which each attends to its own prefix.
 
-For the backward pass it keeps its arguments and results, and so no mask, no repeated head and no copy of a prefix.
+Rows that share a prompt hold it once, so a plain attention call would need a dense mask, and would save copies of the
+prompt's keys and values. This op saves only its arguments and results: no mask, no repeated head and no such copy.
 """
 
 import torch
@@ -85,7 +86,7 @@ def _backward_flops_of_one_row(query: Tensor, key: Tensor, value: Tensor) -> int
 
 
 def _scores(given: Attention) -> int:
-    """Masked ones count too, as they do in torch's formula for SDPA."""
+    """How many query-key scores there are. Masked ones count too, as they do in torch's formula for SDPA."""
     return given.query.shape[1] * sum(each.query_count * each.key_count for each in given.segments)
 
 
@@ -97,7 +98,7 @@ def _prepared(given: Attention) -> tuple[AttentionKernel, Attention]:
 
 
 def _padded(heads: Tensor, size: int) -> Tensor:
-    """Zeros change no score. Kernels also need each head's entries side by side."""
+    """Pads each head with zeros, which change no score. Kernels also need its entries side by side."""
     heads = heads if heads.shape[2] == size else torch.nn.functional.pad(heads, (0, size - heads.shape[2]))
     return heads if heads.stride(2) == 1 else heads.contiguous()
 

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from grpo_ops import KernelOptions, defer_logits, divergence, map_rows
@@ -434,3 +435,23 @@ def test_a_fused_form_that_is_wrong_is_not_used(monkeypatch):
     with pytest.warns(RuntimeWarning, match="runs unfused on cpu.*differ"):
         values = map_rows(lambda rows: rows.amax(-1), defer_logits(*case.head))
     assert_near(values, dense_logits(*case.head).amax(-1), 1e-6)
+
+
+def eager_and_traced_gradient(fn, dtype):
+    def gradient(logits):
+        return torch.autograd.grad(map_rows(fn, logits).sum(), logits)[0]
+
+    logits = torch.randn(4, 9, dtype=dtype, requires_grad=True)
+    return gradient(logits), make_fx(gradient, tracing_mode="fake")(logits)(logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["one pass", "recompute"])
+def test_a_traced_function_has_the_eager_gradient(dtype):
+    assert torch.equal(*eager_and_traced_gradient(lambda rows: rows.logsumexp(-1), dtype))
+
+
+def test_a_traced_graph_refuses_a_function_whose_gradient_it_would_get_wrong():
+    with pytest.raises(RuntimeError, match="not linear in its gradient"):
+        eager_and_traced_gradient(lambda rows: Clipped.apply(rows).logsumexp(-1), torch.float32)
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        eager_and_traced_gradient(lambda rows: (rows * torch.rand_like(rows)).sum(-1), torch.float16)

@@ -1,6 +1,9 @@
-"""The FX pass.
+"""The FX pass, which turns what was done to deferred logits into a call that never materialises them.
 
-`rules` translate the many ways to spell an operation into a few `steps`, which a `recorder` collects, from eager code
-or from Dynamo's graph. `graph` puts a consumer's steps into an FX graph, and `rewrite` turns that into a call of an op:
-`terms` moves row selections onto the hidden states, `fold` turns the tail into arguments, and `consumers` picks the op.
+    linear(hidden, weight)[:, :-1].div(0.7).log_softmax(-1).gather(-1, tokens[..., None])
+    ->  linear_statistics(hidden[:, :-1], weight, scale=1 / 0.7, tokens=tokens)
+
+`logits.rules` records the many spellings of an operation as a few `steps`, and `graph` puts those into an FX graph.
+`rewrite` runs the pass on it: `terms` moves row selections onto the hidden states, `fold` turns the steps after the
+head into arguments, and `consumers` picks the op. Where there is none, `chunked` runs the steps a few rows at a time.
 """

@@ -1,6 +1,14 @@
-"""Immutable expressions over logits, and their FX graphs.
+"""The steps that are recorded on logits, the FX graphs that are made of them, and the interpreter for those.
 
-The one table of what the pass can rewrite: the steps that `fold` knows, and the consumers that `consumers` knows.
+Recording builds an `Expression`: an immutable tree of steps, which holds the real tensors. `flatten` parts it into
+those inputs and a `Structure` without them. The structure is the same for every batch, so the pass runs once for it:
+
+    linear(hidden, weight) / 0.7
+    ->  structure: linear(Input(0), Input(1), ...), truediv(Result(0), Input(2))
+        inputs:    [hidden, weight, 0.7]
+
+`DECLARED` is the one table of what the pass can rewrite. `fold` adds the steps that fold into a head's arguments, and
+`consumers` adds those that an op computes.
 """
 
 import enum
@@ -16,12 +24,16 @@ from torch import fx
 from grpo_ops._nested import map_nested
 from grpo_ops.ops.schema import Op, Signature
 
+_CONSTANTS = (type(None), bool, str, torch.dtype, torch.memory_format)  # part of a structure, and never inputs
+
 
 class _Label(enum.Enum):
     __hash__ = object.__hash__  # an enum's own is Python, and each recorded call hashes many
 
 
 class Kind(_Label):
+    """What a step does to the rows."""
+
     ROWWISE = enum.auto()  # each row of the result depends on that row of the operands alone
     SELECTION = enum.auto()  # picks or rearranges rows
     VIEW = enum.auto()  # any other view; the vocabulary is no longer known to be the last dimension
@@ -63,20 +75,26 @@ def is_narrow(width: int, vocabulary_size: int) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Expression:
+    """A step on its arguments, some of which are expressions themselves."""
+
     step: Step
     args: tuple[Any, ...]
     tracked: bool  # whether gradients could flow from it
     depth: int
-    taken: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # the notes of `Taken`
+    taken: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # values that `Taken` has seen
 
 
 @dataclass(frozen=True, eq=False)
 class Input:
+    """Stands for the input of this number."""
+
     number: int
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """Stands for the result of the step of this number."""
+
     number: int
 
 
@@ -84,7 +102,13 @@ _input, _result = functools.cache(Input), functools.cache(Result)  # one of each
 
 
 Structure = tuple[tuple[Step, tuple[Hashable, ...]], ...]  # steps in order; arguments are Inputs, Results or constants
-_CONSTANTS = (type(None), bool, str, torch.dtype, torch.memory_format)
+
+
+def flatten(expression: Expression) -> tuple[Structure, list[Any]]:
+    """The expression's structure, and the tensors, sizes and numbers that it runs on."""
+    flattener = _Flattener()
+    flattener.visit(expression)
+    return tuple(flattener.steps), flattener.inputs
 
 
 class _Flattener:
@@ -96,7 +120,7 @@ class _Flattener:
         self._seen: dict[Hashable, Input | Result] = {}
 
     def visit(self, value: Any) -> Hashable:
-        """Of anything but a constant."""
+        """The `Result` that stands for an expression, or the `Input` for anything else that is not a constant."""
         is_expression = type(value) is Expression
         key = id(value) if is_expression or isinstance(value, torch.Tensor) else identity(value)
         if (found := self._seen.get(key)) is not None:
@@ -111,8 +135,8 @@ class _Flattener:
         return found
 
 
-def identity(value: Any) -> Any:
-    """Equal for arguments that are interchangeable."""
+def identity(value: object) -> object:
+    """A key that is equal for interchangeable arguments: numbers by type and value, and tensors by identity."""
     if value is None or type(value) is int:
         return int, value
     if isinstance(value, (tuple, list)):
@@ -122,24 +146,18 @@ def identity(value: Any) -> Any:
     return (type(value), repr(value)) if isinstance(value, (int, float, *_CONSTANTS)) else id(value)
 
 
-def flatten(expression: Expression) -> tuple[Structure, list[Any]]:
-    """The expression's structure, and the tensors, sizes and numbers that it runs on."""
-    flattener = _Flattener()
-    flattener.visit(expression)
-    return tuple(flattener.steps), flattener.inputs
-
-
-def to_graph(structure: Structure, constants: Sequence[Any] | None = None) -> fx.Graph:
-    """An FX graph with one placeholder per input. Given `constants`, it shows those that are not tensors in place."""
+def to_graph(structure: Structure, constants: Sequence[object] | None = None) -> fx.Graph:
+    """An FX graph with a placeholder for each input. Given the inputs as `constants`, it shows numbers in place."""
     graph = fx.Graph()
     values: dict[Hashable, Any] = {}
     for step, args in structure:
         names = names_of(step.function)
         for position, arg in enumerate(args):
-            if isinstance(arg, Input) and arg not in values:
-                if constants is not None and isinstance(constants[arg.number], (int, float, tuple, slice)):
-                    values[arg] = constants[arg.number]
-                    continue
+            if not isinstance(arg, Input) or arg in values:
+                continue
+            if constants is not None and isinstance(constants[arg.number], (int, float, tuple, slice)):
+                values[arg] = constants[arg.number]
+            else:
                 values[arg] = add_input(graph, names[position] if position < len(names) else "operand", arg.number)
     for number, (step, args) in enumerate(structure):
         resolved: Any = tuple(values[arg] if isinstance(arg, (Input, Result)) else arg for arg in args)
@@ -157,6 +175,10 @@ def emit(graph: fx.Graph, function: Callable[..., Any], *args: Any) -> Any:
     return graph.create_node("call_function", function, args, name=name)
 
 
+def substitute(value: object, values: Mapping[fx.Node, object]) -> Any:
+    return map_nested(value, lambda leaf: values[leaf] if isinstance(leaf, fx.Node) else leaf)
+
+
 def add_input(graph: fx.Graph, name: str, number: int) -> fx.Node:
     """Adds a placeholder that `Interpreter` fills with the input of this number."""
     node = graph.placeholder(name)
@@ -164,8 +186,8 @@ def add_input(graph: fx.Graph, name: str, number: int) -> fx.Node:
     return node
 
 
-# Takes a node, its arguments' values, and a function that looks up the values of any other nodes.
-RunNode = Callable[[fx.Node, tuple[Any, ...], Callable[[Any], Any]], Any]
+# Takes an `fx.Node`, its arguments' values, and a function that looks up the values of any other nodes.
+RunNode = Callable[[Any, tuple[Any, ...], Callable[[Any], Any]], Any]
 
 
 class Interpreter:
@@ -210,19 +232,17 @@ class Interpreter:
         return map_nested(self._output, read)
 
 
-def substitute(value: Any, values: Mapping[fx.Node, object]) -> Any:
-    return map_nested(value, lambda leaf: values[leaf] if isinstance(leaf, fx.Node) else leaf)
-
-
 Rewrite = Callable[..., Any]  # takes the new graph, the term, and then the term's operands
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """How the pass rewrites one function."""
+
     rewrite: Rewrite
     names: tuple[str, ...]  # of the function's arguments, where it is one of ours
     rows: Collection[str] = ()  # a consumer's arguments that have an entry for each row of the logits
-    fused: Op[..., Any] | None = None  # for an op on logits: the same on heads
+    fused: Op[..., Any] | None = None  # for an op on logits: its twin, which takes heads
     on_chunks: Signature | None = None  # what runs on each chunk if the tail does not fold; by default, the function
     finish: Signature | None = None  # what then runs on all chunks' results
 
@@ -232,10 +252,12 @@ class Declaration:
         return {name: value for name, value in defaults.items() if name in self.names}
 
 
-DECLARED: dict[Any, Declaration] = {}
+DECLARED: dict[object, Declaration] = {}
 
 
-def rewrites(*functions: Any, rows: Collection[str] = ()) -> Callable[[Rewrite], Rewrite]:
+def rewrites(*functions: Callable[..., Any], rows: Collection[str] = ()) -> Callable[[Rewrite], Rewrite]:
+    """Declares the decorated function as the rule for each of `functions`. `rows` is as in `Declaration`."""
+
     def declare(rewrite: Rewrite) -> Rewrite:
         for function in functions:
             parameters = inspect.signature(function).parameters.values() if inspect.isfunction(function) else ()
@@ -246,9 +268,9 @@ def rewrites(*functions: Any, rows: Collection[str] = ()) -> Callable[[Rewrite],
     return declare
 
 
-def names_of(function: Any) -> tuple[str, ...]:
+def names_of(function: object) -> tuple[str, ...]:
     return DECLARED[function].names if function in DECLARED else ()
 
 
-def is_fused_op(function: Any) -> bool:
+def is_fused_op(function: object) -> bool:
     return function in DECLARED and DECLARED[function].fused is not None

@@ -1,4 +1,10 @@
-"""The pass: from a graph of steps to one that never materialises the logits."""
+"""The pass itself: from a graph of recorded steps to a program that computes no more logits than it must.
+
+A graph that ends in a consumer becomes a call of an op, or else a loop over chunks. Any other graph asks for the
+logits themselves, and then only the rows that it selects are computed:
+
+    linear(hidden, weight)[:, -1]  ->  linear(hidden[:, -1], weight)
+"""
 
 import functools
 from dataclasses import dataclass, replace
@@ -8,7 +14,7 @@ from torch import fx
 
 from grpo_ops.logits.passes import steps
 from grpo_ops.logits.passes.chunked import in_chunks
-from grpo_ops.logits.passes.consumers import fuse
+from grpo_ops.logits.passes.consumers import Value, fuse
 from grpo_ops.logits.passes.fold import CannotFold
 from grpo_ops.logits.passes.graph import Interpreter, Kind, Role, Step, Structure, emit, is_narrow, substitute, to_graph
 from grpo_ops.logits.passes.terms import Term, TermReader, walk, write
@@ -27,10 +33,10 @@ def program_for(structure: Structure) -> Program:
 
 
 def rewrite(recorded: fx.Graph) -> Program:
-    """A graph that ends in a consumer gets an op. Any other materialises the rows that it selects."""
-    graph, refusal = fx.Graph(), None
+    graph = fx.Graph()
+    refusal = None
     reader = TermReader(graph)
-    values: dict[fx.Node, Any] = {}
+    values: dict[fx.Node, object] = {}  # a term while the logits are deferred, and else what is in the new graph
     for node in recorded.nodes:
         if node.op == "placeholder":
             values[node] = graph.node_copy(node)
@@ -52,22 +58,25 @@ def rewrite(recorded: fx.Graph) -> Program:
     return Program(Interpreter(graph), refusal, any("selections" in node.meta for node in graph.nodes))
 
 
-def _reads_terms(step: Step, args: tuple[Any, ...]) -> bool:
+def _reads_terms(step: Step, args: tuple[object, ...]) -> bool:
+    """Whether all of the step's logits are still deferred."""
     return all(isinstance(arg, Term) for arg, role in zip(args, step.roles, strict=True) if role is Role.LOGITS)
 
 
-def _consume(graph: fx.Graph, consumer: Term) -> tuple[Any, str | None]:
+def _consume(graph: fx.Graph, consumer: Term) -> tuple[Value, str | None]:
+    """The consumer's result, and why no op computes it if none does."""
     try:
         return fuse(graph, consumer), None
     except CannotFold as error:
         return in_chunks(graph, consumer), str(error)
 
 
+# linear(hidden, weight)[..., :2]  ->  linear_gather(hidden, weight, ids=[0, 1])
 def _materialised(graph: fx.Graph, value: Any) -> Any:
-    """A slice of a few columns is computed as a consumer, so that the columns beside it never are in full."""
+    """Writes a term out as plain steps. A slice of a few columns is a consumer, so that the others are never built."""
     if not isinstance(value, Term):
         return value
-    written: dict[Any, Any] = {}
+    written: dict[object, object] = {}
     built = walk(value, until=_is_few_columns)
     for term in filter(_is_few_columns, built):
         if term.first_head not in built:  # or the same logit would have two values

@@ -1,6 +1,8 @@
-"""The operations that graphs are made of. Each gives the true result when it is run on ordinary tensors.
+"""The operations that recorded graphs are made of, beside torch's own elementwise functions.
 
-The vocabulary is always the last dimension, and no step depends on how many dimensions come before it.
+Each gives the true result when it is run on ordinary tensors, so any graph can simply be run if no rewrite applies.
+The vocabulary is always the last dimension, and no step depends on how many dimensions come before it. That is what
+lets the pass run a step on other rows than it was recorded on.
 """
 
 from collections.abc import Callable
@@ -12,6 +14,10 @@ from torch import Tensor
 
 from grpo_ops.distributed import collectives
 
+Columns = slice | Tensor | list[int] | int  # an index into the vocabulary
+
+# Heads. `shard` and `options` are settings as text, and the pass reads `options` from the graph.
+
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, shard: str, options: str) -> Tensor:
     operands = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -21,6 +27,9 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dty
 def opaque_head(head: Callable[..., Tensor], hidden: Tensor, options: str, *parameters: Tensor) -> Tensor:
     """A head that only its own code can apply, such as one with packed weights."""
     return head(hidden, *parameters)
+
+
+# Row-wise steps, and the helpers that compute their operands.
 
 
 def cast(logits: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,15 +52,15 @@ def only_column(logits: Tensor) -> Tensor:
     return logits[..., 0]
 
 
-def take_columns(logits: Tensor, columns: Any) -> Tensor:
+def take_columns(logits: Tensor, columns: Columns) -> Tensor:
     return logits[..., columns]
 
 
-def fill_columns(logits: Tensor, mask: Tensor, value: Any) -> Tensor:
+def fill_columns(logits: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     return logits.masked_fill(mask, value)
 
 
-def put_columns(logits: Tensor, columns: Any, values: Tensor) -> Tensor:
+def put_columns(logits: Tensor, columns: Columns, values: Tensor) -> Tensor:
     written = logits.clone()
     written[..., columns] = values
     return written
@@ -69,11 +78,14 @@ class _Restore(torch.autograd.Function):
 
 
 def restore(logits: Tensor, columns: Tensor, values: Tensor) -> Tensor:
-    """Puts back the bits that some columns had before. A row's `columns` are all -1 if it has none."""
+    """Gives some columns the exact values that an earlier consumer saw, and passes the gradient through.
+
+    A logit that is computed twice may be rounded differently. A row with nothing to restore has -1 for all `columns`.
+    """
     return _Restore.apply(logits, columns, values)
 
 
-def column_mask(width: int, columns: Any, device: torch.device) -> Tensor:
+def column_mask(width: int, columns: Columns, device: torch.device) -> Tensor:
     mask = torch.zeros(width, dtype=torch.bool, device=device)
     mask[columns] = True
     return mask
@@ -124,12 +136,15 @@ def chunk_rows(logits: Tensor, chunks: int, dim: int, number: int) -> Tensor:
     return logits.chunk(chunks, dim)[number]
 
 
+# Consumers, which reduce each row to a few numbers, and their helpers.
+
+
 def gather(logits: Tensor, index: Tensor) -> Tensor:
     return logits.gather(-1, index)
 
 
 def gather_sorted(logits: Tensor, order: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """`gather` of the logits in `order`, and the columns that those came from. `index` may be that of `pick`."""
+    """Gathers from the logits as sorted by `order`, and gives the true columns too. `index` may be as in `pick`."""
     columns = order.gather(-1, (index if index.ndim == order.ndim else index[..., None]).long())
     return logits.gather(-1, columns).view(index.shape), columns.view(index.shape)
 
@@ -142,6 +157,7 @@ def pick(logits: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def from_the_front(index: Tensor, size: int) -> Tensor:
+    """Makes negative indices positive."""
     return torch.where(index < 0, index + size, index)
 
 
@@ -150,7 +166,7 @@ def logsumexp(logits: Tensor) -> Tensor:
 
 
 def extreme(logits: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """`amax` or `amin`, whose gradient ties share, and a column that holds it."""
+    """Each row's `amax` or `amin`, and a column that holds it. Ties share the gradient."""
     return getattr(torch, name)(logits, -1), (logits.argmax(-1) if name == "amax" else logits.argmin(-1))
 
 
@@ -159,11 +175,12 @@ def total(logits: Tensor) -> Tensor:
 
 
 def grand_total(logits: Tensor, reduction: str) -> Tensor:
+    """The sum of all logits. A row map calls it with `reduction="none"`, and sums over the rows itself."""
     return logits.sum(-1) if reduction == "none" else logits.sum()
 
 
 def map_rows(logits: Tensor, function: Callable[..., Tensor], mask: None, reduction: str, *others: Tensor) -> Tensor:
-    """Only ever run on a block of unmasked rows."""
+    """A user's function. It only runs on a block of unmasked rows: the row map applies `mask` and `reduction`."""
     return function(logits, *others)
 
 

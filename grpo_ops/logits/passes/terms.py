@@ -1,4 +1,10 @@
-"""Finding: reads a graph as a tree of row-wise terms, with every row selection moved down to the tree's leaves."""
+"""Reads a graph as a tree of row-wise terms, with every row selection moved down to the tree's leaves.
+
+Users select rows from the logits, but an op starts from the hidden states. A row-wise step commutes with a selection,
+so that can be applied to each tensor that has an entry for each row:
+
+    (linear(hidden, weight) / temperatures)[:, :-1]  ->  linear(hidden[:, :-1], weight) / temperatures[:, :-1]
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -17,19 +23,21 @@ class RowInput:
     """A tensor with one entry for each row of the logits: hidden states, a temperature, a mask."""
 
     node: fx.Node  # in the new graph, with the selections applied
-    selections: tuple[Selection, ...] = ()
-    table: fx.Node | None = None  # if set, `node` numbers the rows of this, which are too wide to repeat
+    selections: tuple[Selection, ...] = ()  # those that have been applied
+    table: fx.Node | None = None  # if set, `node` holds indices into its rows, which are too wide to repeat
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
+    """A row-wise step that has not been written into the new graph."""
+
     step: Step
     operands: tuple[Any, ...]  # Terms, RowInputs, and what all rows share
     name: str  # of its node in the recorded graph
     notes: dict[str, Any] = field(default_factory=dict)  # what an analysis has found, so that it runs once
 
     @property
-    def function(self) -> Any:
+    def function(self) -> Callable[..., Any]:
         return self.step.function
 
     @property
@@ -38,7 +46,7 @@ class Term:
 
     @property
     def first_head(self) -> "Term":
-        """Any other heads beneath this term have the same rows."""
+        """The leftmost head beneath this term. Any others have the same rows."""
         term = self
         while term.logits:
             term = term.logits[0]
@@ -51,11 +59,12 @@ class Term:
 
     @property
     def options(self) -> str:
-        """The first head's."""
+        """The first head's `KernelOptions`, as text."""
         return self.first_head.named["options"]
 
     @property
     def named(self) -> dict[str, Any]:
+        """The operands by the names of the function's parameters, where it is declared."""
         return dict(zip(names_of(self.function), self.operands, strict=False))
 
 
@@ -63,20 +72,8 @@ def node_of(operand: Any) -> Any:
     return operand.node if isinstance(operand, RowInput) else operand
 
 
-def expand_rows(operand: Tensor, hidden: Tensor) -> Tensor:
-    return operand.expand(*hidden.shape[:-1], operand.shape[-1])
-
-
-def number_rows(table: Tensor, hidden: Tensor) -> Tensor:
-    return expand_rows(torch.arange(table.shape[:-1].numel(), device=table.device).view(*table.shape[:-1], 1), hidden)
-
-
-def look_up_rows(table: Tensor, numbers: Tensor) -> Tensor:
-    return table.flatten(0, -2)[numbers[..., 0]]
-
-
 class TermReader:
-    """Writes the row selections, and nothing else, into `graph`."""
+    """Makes a term of each step. Only the row selections are written into `graph`, on the leaves."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
@@ -90,6 +87,7 @@ class TermReader:
         for arg, role in zip(args, step.roles, strict=True):
             if role in (Role.ROW, Role.ROW_FACTOR) and arg is not None:
                 if first is not None and step.kind is Kind.ROWWISE:
+                    # A selection's indices are for the logits' rows, so the operand may not rely on broadcasting.
                     arg = emit(self.graph, expand_rows, arg, first.hidden.node)
                 arg = RowInput(arg)
             elif role is Role.TABLE and first is not None:
@@ -112,7 +110,7 @@ class TermReader:
         return self._selected[key]
 
 
-def write(graph: fx.Graph, value: Any, written: dict[Any, Any]) -> Any:
+def write(graph: fx.Graph, value: object, written: dict[object, object]) -> Any:
     """Adds a term's steps to `graph`. `written` maps the terms that are already there."""
     if isinstance(value, Term) and value not in written:
         written[value] = emit(graph, value.function, *(write(graph, operand, written) for operand in value.operands))
@@ -127,7 +125,25 @@ def walk(term: Term, until: Callable[[Term], bool] | None = None) -> list[Term]:
     found: dict[Term, None] = {}
     pending = [term]
     while pending:
-        if (term := pending.pop()) not in found:
+        term = pending.pop()
+        if term not in found:
             found[term] = None
-            pending += () if until is not None and until(term) else reversed(term.logits)
+            if until is None or not until(term):
+                pending += reversed(term.logits)
     return list(found)
+
+
+# Calls of the following go into the graph, where they run on real tensors.
+
+
+def expand_rows(operand: Tensor, hidden: Tensor) -> Tensor:
+    return operand.expand(*hidden.shape[:-1], operand.shape[-1])
+
+
+def number_rows(table: Tensor, hidden: Tensor) -> Tensor:
+    """For each row of `hidden`, the index of the row of `table` that broadcasting pairs it with."""
+    return expand_rows(torch.arange(table.shape[:-1].numel(), device=table.device).view(*table.shape[:-1], 1), hidden)
+
+
+def look_up_rows(table: Tensor, numbers: Tensor) -> Tensor:
+    return table.flatten(0, -2)[numbers[..., 0]]

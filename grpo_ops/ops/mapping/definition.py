@@ -1,6 +1,9 @@
-"""What is mapped over the rows. Inputs go by number, and the first has the rows' shape before its last dimension."""
+"""`RowMap`: a function of whole rows of logits, and the heads that give those rows.
 
-import enum
+A map holds no tensors, so that one serves every batch. It refers to each input by its number in the list that it is
+run on. The first input is `[..., width]`, and its leading dimensions are the shape of the rows.
+"""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,29 +13,17 @@ from torch import Tensor
 
 from grpo_ops._settings import decode
 from grpo_ops.kernels.options import KernelOptions
+from grpo_ops.ops.arguments import HeadArgs
+
+Results = Tensor | Sequence[Tensor]
+Body = Callable[[Sequence[Any]], Results]
 
 
 @dataclass(frozen=True)
-class LinearHead:
-    """Gives its products in the accumulator dtype."""
+class HeadFunction:
+    """Stands in for a head whose GEMM we cannot run ourselves: a quantised one, or one that is split over ranks."""
 
-    hidden: int
-    weight: int
-    bias: int | None
-    adapter: int | None
-    dtype: torch.dtype
-
-    @property
-    def parameters(self) -> tuple[int | None, ...]:
-        """In the order of `Gradients.parameters`."""
-        return self.weight, *([] if self.adapter is None else [self.adapter]), self.bias
-
-
-@dataclass(frozen=True)
-class OwnHead:
-    """A head that only its own code can apply: a quantised one, or one that is split over ranks."""
-
-    function: Callable[[Sequence[Any]], Tensor]  # takes the inputs
+    function: Callable[[Sequence[Any]], Tensor]  # takes the map's inputs
     hidden: int
     parameters: tuple[int, ...]
     width: int
@@ -42,37 +33,46 @@ class OwnHead:
 @dataclass(frozen=True, eq=False)
 class RowMap:
     name: str  # equal only for equal maps, in any process
-    heads: tuple[LinearHead | OwnHead, ...]
-    body: Callable[
-        [Sequence[Any]], Any
-    ]  # takes the inputs and then each head's products, and gives one or more results
-    row_inputs: int  # the first ones, which have an entry for each row
+    heads: tuple[HeadArgs[int] | HeadFunction, ...]  # each gives products, and any scale or softcap is in the body
+    body: Body  # takes the inputs, and then each head's products
+    row_inputs: int  # how many of the first inputs have an entry for each row
     reads: frozenset[int]  # the inputs that the body reads
-    constant: frozenset[int]  # those that no gradient reaches
-    copies: int  # how many tensors like the products the body may hold, forward and backward
+    constant: frozenset[int]  # the inputs that no gradient reaches
+    copies: int  # how many tensors as large as the products the body may hold, forward and backward
     options: str
-    underflows: bool = (
-        False  # in fp16, a gradient survives only with the loss's scale, which comes too late for one pass
-    )
+    underflows: bool = False  # some gradient is fp16, and survives only once it has the loss's scale
 
     @property
     def settings(self) -> KernelOptions:
         return decode(KernelOptions, self.options)
 
 
-class Strategy(enum.Enum):
-    """When the gradients are taken. The first two need one number for each row, and run the body only once."""
-
-    AHEAD = enum.auto()  # in the forward pass: each row's, or those of their sum
-    KEEP = enum.auto()  # likewise for the products of the rows that fit, whose GEMMs wait for the rows' coefficients
-    RECOMPUTE = enum.auto()
+def inputs_of(head: HeadArgs[int] | HeadFunction) -> tuple[int, ...]:
+    """The numbers of the head's hidden states and parameters."""
+    return (head.hidden, *head.parameters) if isinstance(head, HeadFunction) else tuple(head.tensors.values())
 
 
-def as_tuple(result: Any) -> tuple[Tensor, ...]:
-    return (result,) if isinstance(result, Tensor) else tuple(result)
+def with_tensors(head: HeadArgs[int], inputs: Sequence[Any]) -> HeadArgs:
+    """The head, with the inputs themselves in place of their numbers."""
+    tensors = {name: inputs[number] for name, number in head.tensors.items()}
+    return HeadArgs(**(vars(head) | tensors))
+
+
+def shape_of_products(head: HeadArgs[int] | HeadFunction, inputs: Sequence[Any]) -> tuple[int, torch.dtype]:
+    """The width and the dtype of what the head gives."""
+    if isinstance(head, HeadFunction):
+        return head.width, head.dtype
+    return inputs[head.weight].shape[0], with_tensors(head, inputs).accumulator
+
+
+def as_tuple(results: Results) -> tuple[Tensor, ...]:
+    return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
 def only_number(results: Sequence[Tensor]) -> int | None:
-    """The position of the one result that can have a gradient, if that is one number for each row."""
+    """The position of the one result that can have a gradient, if that is one number for each row.
+
+    Only such a result can be differentiated in the forward pass, since its true gradient is then a multiple of that.
+    """
     floating = [number for number, result in enumerate(results) if result.is_floating_point()]
     return floating[0] if len(floating) == 1 and results[floating[0]].shape[1:].numel() == 1 else None

@@ -1,4 +1,12 @@
-"""A function of the user's as the last step of a body, and the ways in which one could go wrong in silence."""
+"""The function that a user gives to `map_rows`, and checks for the ways in which it could be silently wrong.
+
+The function sees only a few rows at a time, is differentiated apart from the caller's graph, and may run a second time
+in the backward pass. Each of these would give other numbers than on all rows at once, with no error:
+
+    lambda rows: (rows - rows.mean()).amax(-1)  # mixes rows
+    lambda rows: rows.amax(-1) * parameter      # the parameter would get no gradient
+    lambda rows: rows.amax(-1) * schedule.beta  # if beta changes before the backward pass
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 
 from grpo_ops._modes import RandomState
 from grpo_ops.kernels.head import accumulator_dtype
@@ -14,13 +23,15 @@ from grpo_ops.kernels.head import accumulator_dtype
 
 @dataclass(frozen=True, eq=False)
 class UserFunction:
+    """The last step of a body. It travels among the map's inputs."""
+
     function: Callable[..., Tensor]
-    is_logits: tuple[bool, ...]  # of each argument
+    is_logits: tuple[bool, ...]  # for each argument
     is_reduced: bool
-    is_tracked: bool = field(default_factory=torch.is_grad_enabled)  # where the user called `map_rows`
+    is_tracked: bool = field(default_factory=torch.is_grad_enabled)  # the grad mode where `map_rows` was called
 
     def __call__(self, *rows: Tensor) -> Tensor:
-        # Copies, to which it may write.
+        # The function gets copies, so that it may write to them.
         arguments = [
             each.to(accumulator_dtype(each.dtype), copy=True) if is_logits else each.clone()
             for each, is_logits in zip(rows, self.is_logits, strict=True)
@@ -34,21 +45,11 @@ class UserFunction:
         return result
 
 
-def function_among(inputs: Sequence[Any]) -> UserFunction | None:
+def function_among(inputs: Sequence[object]) -> UserFunction | None:
     return next((value for value in inputs if isinstance(value, UserFunction)), None)
 
 
-def _nodes(result: Tensor) -> Iterator[Any]:
-    seen = {None}
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(result).node] if result.requires_grad else []
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            yield node
-            pending += [parent for parent, _ in node.next_functions]
-
-
-def refuse_trained_closure(result: Tensor, arguments: Sequence[Any]) -> None:
+def refuse_trained_closure(result: Tensor, arguments: Sequence[object]) -> None:
     ours = {id(argument) for argument in arguments}
     for node in _nodes(result):
         if (leaf := getattr(node, "variable", None)) is not None and id(leaf) not in ours:
@@ -61,8 +62,8 @@ def refuse_trained_closure(result: Tensor, arguments: Sequence[Any]) -> None:
 def refuse_mixed_rows(body: Callable[[Sequence[Any]], Tensor], arguments: list[Any], is_rows: list[bool]) -> None:
     """Each row alone must give what it gives among the others, unless the function is random.
 
-    Each, because a clamp or a mask at a quantile changes only the rows at one end. Those may tie, so the first
-    and the last are also tried as a pair.
+    Every row is tried, because a clamp or a mask at a quantile changes only the rows at one end. Those may tie, so
+    the first and the last are also tried as a pair.
     """
     pairs = list(zip(arguments, is_rows, strict=True))
     state = RandomState(next(each.device for each, rows in pairs if rows and each is not None))
@@ -74,8 +75,10 @@ def refuse_mixed_rows(body: Callable[[Sequence[Any]], Tensor], arguments: list[A
         together = result_of(slice(None))
         if not state.is_current():
             return
-        parts = [*(slice(row, row + 1) for row in range(len(together))), slice(None, None, max(1, len(together) - 1))]
-        apart, expected = [result_of(part) for part in parts], torch.cat([together[part] for part in parts])
+        first_and_last = slice(None, None, max(1, len(together) - 1))
+        parts = [*(slice(row, row + 1) for row in range(len(together))), first_and_last]
+        apart = [result_of(part) for part in parts]
+        expected = torch.cat([together[part] for part in parts])
         if any(each.shape[1:] != together.shape[1:] for each in apart) or not _agree(torch.cat(apart), expected):
             raise ValueError(
                 "fn gives a row another result alone than among others: it mixes rows, or draws from its own "
@@ -85,11 +88,13 @@ def refuse_mixed_rows(body: Callable[[Sequence[Any]], Tensor], arguments: list[A
 
 
 def has_linear_backward(body: Callable[[Sequence[Any]], Tensor], arguments: list[Any]) -> bool:
-    """Whether a gradient may be taken ahead, and scaled later. A hook or an autograd function may clip it."""
-    leaves, found = [each for each in arguments if getattr(each, "requires_grad", False)], []
+    """Whether the gradient may be taken now and scaled later: a hook or an autograd function may clip it."""
+    leaves = [each for each in arguments if getattr(each, "requires_grad", False)]
+    found = []
     for factor in (2.0**-16, -(2.0**16)):
         with torch.enable_grad(), RandomState(leaves[0].device).replayed():
-            if not (result := body(arguments)).requires_grad:
+            result = body(arguments)
+            if not result.requires_grad:
                 return True
             gradients = torch.autograd.grad(result, leaves, torch.full_like(result, factor), materialize_grads=True)
         found.append(torch.cat([each.flatten() for each in gradients]).float() / factor)
@@ -107,7 +112,19 @@ def require_same_results(again: Tensor, earlier: Tensor) -> None:
         )
 
 
+def _nodes(result: Tensor) -> Iterator[Node]:
+    """Each node of the autograd graph behind `result`."""
+    seen: set[Node] = set()
+    pending: list[Node | None] = [torch.autograd.graph.get_gradient_edge(result).node] if result.requires_grad else []
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [parent for parent, _ in node.next_functions]
+
+
 def _agree(first: Tensor, second: Tensor) -> bool:
-    """Sums over the vocabulary round differently with the number of rows."""
+    """Allows for sums over the vocabulary, which round differently with the number of rows."""
     tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps) if first.is_floating_point() else 0
     return first.shape == second.shape and torch.allclose(first, second, tolerance, tolerance, equal_nan=True)
