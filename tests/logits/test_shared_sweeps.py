@@ -1,6 +1,7 @@
 """One sweep serves all consumers of the same rows, in any order and in loops, and keeps the rows that fit."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -166,6 +167,40 @@ def test_a_long_loop_reads_ahead(frozen, turns):
         use(defer_logits(*case.head), None)
     assert log.calls["grpo_ops::sweep"] <= 8
     assert gemms(use, case) <= (2 if frozen else 4)
+
+
+def random_use(draw):
+    """A consumer of some rows, or a short loop over them, perhaps with a temperature or without a gradient."""
+    consumer = draw.choice([logprobs, logprobs, ignoring_some, entropy, lambda z, _: z.logsumexp(-1)])
+    b, t, turns = draw.randrange(B), draw.randrange(T - 8), range(draw.randrange(1, 8))
+    indices = draw.choice(
+        [
+            [(slice(None), slice(t, None))],
+            [(slice(b, b + 1), slice(t + 1))],
+            [([b, b], slice(t, t + 3))],
+            [(slice(b, b + 1), slice(t + turn, t + turn + 1)) for turn in turns],
+            [(slice(None), slice(t + turn, t + turn + 2)) for turn in reversed(turns)],
+        ]
+    )
+    temperature = draw.choice([1, 1, 0.7, torch.tensor(0.7), torch.linspace(0.5, 2, T)[:, None]])
+    is_tracked, shift = draw.random() < 0.7, draw.choice([0, 0, 1])
+
+    def use(z, ids):
+        with torch.set_grad_enabled(is_tracked):
+            return torch.cat([consumer((z / temperature)[at], ids.roll(shift)[at]).flatten() for at in indices])
+
+    return use
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_uses_of_the_same_logits(seed):
+    draw = random.Random(seed)
+    uses, tail = [random_use(draw) for _ in range(6)], draw.choice([{}, {"scale": 1.3, "softcap": 2.0}])
+
+    def use(z, ids):
+        return torch.cat([*(each(z, ids) for each in uses), logprobs(z, ids).flatten()])
+
+    gemms(use, random_case(B, T, 16, V, frozen=seed % 2 == 0), tail=tail)
 
 
 def test_a_few_single_rows_do_not_sweep_the_rest():
