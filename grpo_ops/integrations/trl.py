@@ -34,7 +34,7 @@ from grpo_ops.losses.config import LossConfig
 from grpo_ops.model.compile import language_model
 from grpo_ops.model.overrides import state_within
 from grpo_ops.sharing.probe import is_known_to_share
-from grpo_ops.sharing.running import PLAIN, listening, note
+from grpo_ops.sharing.running import PLAIN, listening
 from grpo_ops.sharing.trunk import base_model_of
 from grpo_ops.step.forward import forward_in_layout, shares_prefixes
 from grpo_ops.step.layout import Layout
@@ -304,8 +304,6 @@ def _balancing_loss(config: Any, router_logits: list[Tensor], mask: Tensor) -> T
 def _counting_tokens(counts: collections.Counter[str], total: int) -> Iterator[None]:
     with listening() as outcomes:
         yield
-    for outcome in outcomes:
-        note(outcome)  # for whoever listens around the trainer
     saved = max((each.total - each.distinct for each in outcomes if each.form != PLAIN), default=0)
     counts.update({_TRUNK_TOKENS: total - saved, _BATCH_TOKENS: total})
 

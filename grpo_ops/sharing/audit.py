@@ -1,4 +1,9 @@
-"""Now and then compares real rows with their plain forward pass, for what the probe's short rows cannot show."""
+"""The audit: now and then, runs real rows plainly too, and compares them with their shared results.
+
+The probe's rows have 11 tokens, so it misses a fault that begins later, as where a sliding window of 4,096 tokens ends.
+An audit is therefore due at the first call, whenever the batch has grown well beyond any that was audited, and at a
+fixed interval. A row alone rounds otherwise than in its batch, so the audit sees only gross faults.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +15,20 @@ from grpo_ops._modes import RandomState
 from grpo_ops.sharing.call import ModelCall, name_of_ids, takes
 from grpo_ops.sharing.probe import Verdict
 from grpo_ops.sharing.tree import Tree
-from grpo_ops.sharing.trial import readout, token_errors, traceless
+from grpo_ops.sharing.trial import last_hidden_states, leaving_no_trace, token_errors
 from grpo_ops.sharing.trunk import Trunk
 
-_EVERY, _GROWTH = 256, 1.25  # calls; and how much longer a row, or the packed row, must be than any before it
-_PARTS, _SHORTEST_PART = 8, 8  # a fault may begin late in the row, as where a window ends
+_INTERVAL = 256  # calls
+_GROWTH = 1.25  # a row, or the number of distinct tokens, this much larger than any audited makes an audit due
+# A row is judged in parts, since the median of a whole row would hide a fault that begins late.
+_MOST_PARTS, _SHORTEST_PART = 8, 8
 
 
 def is_due(verdict: Verdict, tree: Tree) -> bool:
+    """Counts one more shared call, and says whether to audit it."""
     verdict.calls_since_audit += 1
     has_grown = _longest(tree) > _GROWTH * verdict.audited_length or tree.count > _GROWTH * verdict.audited_count
-    return has_grown or verdict.calls_since_audit >= _EVERY
+    return has_grown or verdict.calls_since_audit >= _INTERVAL
 
 
 def why_it_differs(
@@ -28,41 +36,44 @@ def why_it_differs(
     forward: Callable[..., Any],
     call: ModelCall,
     before: RandomState,
-    output: Any,
+    output: object,
     verdict: Verdict,
     tree: Tree | None,
 ) -> str | None:
     """Runs rows of `call` plainly, from the random state `before` it, and compares them with its `output`.
 
-    A rank that has shared nothing has no `tree`. It runs as many passes as the others, whose weights it holds.
+    A rank that has shared nothing has no `tree`. It still runs as many passes as the others, who need its weights.
     """
-    choices = [slice(None)] * 2 if call.media else [slice(row, row + 1) for row in _rows_to_audit(tree)]
-    if choices[0] == choices[1] and not trunk.groups:
-        choices.pop()
+    # Pixels are not indexed by row, so a batch with images runs whole.
+    passes = [slice(None)] * 2 if call.media else [slice(row, row + 1) for row in _rows_to_audit(tree)]
+    if passes[0] == passes[1] and not trunk.groups:
+        passes.pop()
     errors = []
-    for rows in choices:
+    for rows in passes:
         # Uncompiled, flex attention builds all scores of a row.
-        with traceless(trunk, call.ids.device, may_compile="flex_attention" in trunk.implementations):
+        with leaving_no_trace(trunk, may_compile="flex_attention" in trunk.implementations):
             before.restore()
             plain = forward(**_inputs_of(call, rows))
         if tree is not None:
-            ours = readout(output, len(call.ids))[rows]
-            errors += _errors(verdict, ours, readout(plain, len(ours)), _mask_of(call, tree)[rows])
+            ours = last_hidden_states(output, len(call.ids))[rows]
+            errors += _errors(verdict, ours, last_hidden_states(plain, len(ours)), _mask_of(call, tree)[rows])
     if tree is None:
         return None
-    if (worst := max(errors, default=0)) > verdict.gross:
+    if (worst := max(errors, default=0)) > verdict.tolerance:
         return f"a row of up to {_longest(tree):,} tokens differed from its plain forward pass by {worst:.0%}"
     verdict.audited_length = max(verdict.audited_length, _longest(tree))
-    verdict.audited_count, verdict.calls_since_audit = max(verdict.audited_count, tree.count), 0
+    verdict.audited_count = max(verdict.audited_count, tree.count)
+    verdict.calls_since_audit = 0
     return None
 
 
 def _rows_to_audit(tree: Tree | None) -> list[int]:
-    """The longest, and the last, which has moved furthest from its place."""
+    """The longest row, and the last in the packed row, which has moved furthest from its place."""
     if tree is None:
         return [0, 0]
     owners = [at for at, (start, end) in enumerate(tree.segments) if start < end]
-    return [tree.rows[max(owners, key=lambda at: tree.segments[at][::-1])], tree.rows[owners[-1]]]
+    longest = max(owners, key=lambda at: tree.segments[at][::-1])  # by its end, and then by its start
+    return [tree.rows[longest], tree.rows[owners[-1]]]
 
 
 def _inputs_of(call: ModelCall, rows: slice) -> dict[str, Any]:
@@ -82,9 +93,12 @@ def _errors(verdict: Verdict, ours: Tensor, expected: Tensor, mask: Tensor) -> l
     found = []
     for row, plain, live in zip(ours, expected, is_live, strict=True):
         errors = token_errors(row, plain)[live & ~plain.isnan().any(-1)]
-        parts = errors.tensor_split(max(1, min(_PARTS, len(errors) // _SHORTEST_PART))) if len(errors) else ()
+        if not len(errors):
+            continue
+        parts = errors.tensor_split(max(1, min(_MOST_PARTS, len(errors) // _SHORTEST_PART)))
         # Rounding may send a token to another expert, or weigh heavily on one in half precision.
-        found += [float(part.median() if verdict.routes or verdict.is_coarse else part.max()) for part in parts]
+        has_outliers = verdict.has_router or verdict.is_low_precision
+        found += [float(part.median() if has_outliers else part.max()) for part in parts]
     return found
 
 

@@ -1,7 +1,13 @@
-"""Tells code that ships with known packages from anybody else's.
+"""The boundary: tells code that ships with known packages from custom code.
 
 A module that counts its tokens, steers the last positions or has a backward pass of its own would see other tokens in
-a shared batch, and no trial run can find every such thing. So only known code shares by default.
+a shared batch, and no trial run can find every such thing. So by default only known code shares.
+
+Code is judged by the file that it comes from, since `functools.wraps` copies a function's name and module. Wrappers are
+looked through, so a user's function stays custom inside one of torch's:
+
+    wrapped = torch.no_grad()(my_forward)
+    all(map(is_known, code_behind([wrapped], {})))  # False
 """
 
 import contextlib
@@ -23,7 +29,7 @@ _TESTED = "torch transformers peft accelerate trl verl bitsandbytes torchao deep
 _CALLED_BY_TRANSFORMERS = "flash_attn flash_attn_interface fla mamba_ssm causal_conv1d einops timm numpy"
 _KNOWN_PACKAGES = f"{_TESTED} {_CALLED_BY_TRANSFORMERS} huggingface_hub typing_extensions".split()
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-# Models' files call their helpers and torch's functions by name, and people replace those: `rotate_half`, `F.silu`.
+# Code in these modules calls helpers by name, which people patch (`rotate_half`, `F.silu`). So names are followed too.
 _MODEL_CODE = (
     "transformers.models.",
     "transformers.integrations.",
@@ -31,15 +37,19 @@ _MODEL_CODE = (
     "transformers.activations",
     "torch.nn.modules.",
 )
-# These are torch's own or Python's, but hold anybody's code, or keep statistics behind a switch that is a tensor.
+# These classes are torch's own or Python's, but their instances run anybody's code.
 _HOLDS_ANY_CODE = "ScriptModule", "ScriptFunction", "OpOverload", "OpOverloadPacket", "Mock", "MagicMock"
+# Observers keep statistics behind a switch that is a tensor, so a trunk's fingerprint would not show it change.
 _OBSERVERS = os.path.join("torch", "ao", "quantization", "")
 
 Code = CodeType | type
 
 
-def code_behind(callables: Iterable[Any], seen: dict[int, Any]) -> Iterator[Code]:
-    """The code of these functions, classes and objects, and of all that they wrap, unless it is `seen` already."""
+def code_behind(callables: Iterable[object], seen: dict[int, object]) -> Iterator[Code]:
+    """Yields the code of these functions, classes and objects, and of all that the known ones among them wrap.
+
+    It skips whatever is in `seen`, by id, and adds the rest to it.
+    """
     pending = list(callables)
     for each in pending:
         if each is None or id(each) in seen:
@@ -60,7 +70,7 @@ def code_behind(callables: Iterable[Any], seen: dict[int, Any]) -> Iterator[Code
             pending += [type(each), *(_wrapped_by(each) if is_known(type(each)) else ())]
 
 
-def _called_by(function: FunctionType) -> list[Any]:
+def _called_by(function: FunctionType) -> list[object]:
     found = _wrapped_by(function)
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # its variable is not set
@@ -71,8 +81,8 @@ def _called_by(function: FunctionType) -> list[Any]:
     return list(filter(callable, found))
 
 
-def _wrapped_by(wrapper: Any) -> list[Any]:
-    """`inner` is that of a compiled model's `forward`, and `hooks` are accelerate's."""
+def _wrapped_by(wrapper: object) -> list[object]:
+    """A compiled model's `forward` holds the original as `inner`, and accelerate chains its hooks in `hooks`."""
     if isinstance(wrapper, nn.Module):
         return [*wrapper.children(), vars(wrapper).get("forward")]
     hooks = getattr(wrapper, "hooks", ()) if is_accelerate_hook(wrapper) else ()
@@ -83,15 +93,14 @@ def is_accelerate_hook(value: object) -> bool:
     return hasattr(value, "pre_forward")
 
 
-def _methods_of(kind: type) -> list[Any]:
-    """Of bases without a `forward`, such as `PreTrainedModel`, hundreds never run in one."""
+def _methods_of(kind: type) -> list[FunctionType]:
+    """The methods that may run in a forward pass. Bases like `PreTrainedModel` have hundreds that never do."""
     has_forward = kind is not nn.Module and "forward" in vars(kind)
     names = vars(kind).keys() - {"__init__"} if has_forward else ["__call__"]
     return [each for name in sorted(names) if isinstance(each := vars(kind).get(name), FunctionType)]
 
 
 def file_of(code: Code) -> str:
-    """Since `functools.wraps` copies a function's name and module, only its file says whose it is."""
     if isinstance(code, CodeType):
         return code.co_filename
     if code.__module__.partition(".")[0] in sys.stdlib_module_names:
@@ -109,14 +118,19 @@ def is_known(code: Code) -> bool:
 
 @functools.cache
 def _is_known_file(file: str) -> bool:
-    """The standard library only wraps the code of others."""
-    top = PurePath(file.removeprefix(_STANDARD_LIBRARY)).parts[0] if file.startswith(_STANDARD_LIBRARY) else ""
-    if file.startswith("<frozen") or top.removesuffix(".py") in sys.stdlib_module_names:
+    if _is_standard_library(file):  # it only wraps the code of others
         return True
     if _OBSERVERS in file:
         return False
     hub_kernels: list[Any] = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
     return _is_within(file, [*map(sys.modules.get, _KNOWN_PACKAGES), *(each.module for each in hub_kernels)])
+
+
+def _is_standard_library(file: str) -> bool:
+    if not file.startswith(_STANDARD_LIBRARY):
+        return file.startswith("<frozen")
+    top = PurePath(file.removeprefix(_STANDARD_LIBRARY)).parts[0]  # site-packages may be in the same folder
+    return top.removesuffix(".py") in sys.stdlib_module_names
 
 
 def _is_within(file: str, packages: Iterable[ModuleType | None]) -> bool:

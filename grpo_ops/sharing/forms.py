@@ -1,6 +1,18 @@
-"""Runs a model's trunk in the packed or the token-wise form. Outside the trunk, everything has its ordinary shape.
+"""Runs a trunk in the packed or the token-wise form. Outside the trunk, every tensor keeps its ordinary shape.
 
-The token-wise form: the ordinary batch, with linear layers and MLPs run on its distinct tokens alone.
+The packed form changes the trunk's inputs and outputs, and `attention.py` keeps the branches apart:
+
+    hidden = trunk(ids)                                                        # plain
+    hidden = spread(trunk(ids.flatten()[tree.source][None], ...), tree.index)  # packed
+
+The token-wise form leaves the batch as it is, so that a convolution or a recurrence sees whole rows. It does the same
+gather and spread around each block that the probe has found to treat every token by itself, such as an MLP:
+
+    y = mlp(x)                                                                 # plain
+    y = spread(mlp(x.flatten(0, 1)[tree.source][None]), tree.index)            # token-wise
+
+Each form is a `Handler`, which runs in place of a module's `forward`. Handlers are `untraced`, and their bookkeeping is
+in small `without_dynamo` functions, so that a user's `torch.compile` compiles the model's code and none of that.
 """
 
 import contextlib
@@ -32,7 +44,7 @@ class _Handled(Detour):
 
 @contextlib.contextmanager
 def handled(handlers: dict[nn.Module, Handler]) -> Iterator[None]:
-    """Calls of each module in this thread go to its handler, after the module's hooks."""
+    """Sends this thread's calls of each module to its handler, after the module's hooks."""
     token = _handlers.set((_handlers.get() or {}) | handlers)
     try:
         with detoured(handlers, _Handled):
@@ -43,11 +55,15 @@ def handled(handlers: dict[nn.Module, Handler]) -> Iterator[None]:
 
 @untraced
 def pass_on(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The handler of the plain form."""
     return forward(*args, **kwargs)
 
 
 @untraced
-def run_with(handlers: dict[nn.Module, Handler], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_with(
+    handlers: dict[nn.Module, Handler], forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Runs `forward` with handlers on some of the modules that it calls."""
     with contextlib.ExitStack() as stack:
         _enter(stack, handled(handlers))
         return forward(*args, **kwargs)
@@ -64,9 +80,14 @@ def is_handled(module: nn.Module) -> bool:
 
 @untraced
 def run_packed(
-    trunk: nn.Module, tree: Tree, packing: Packing | None, forward: Callable[..., Any], args: Any, kwargs: Any
+    trunk: nn.Module,
+    tree: Tree,
+    packing: Packing | None,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
-    """The trunk gets one row of the distinct tokens. Without `packing`, it attends as in any row."""
+    """Gives the trunk one row of the distinct tokens. Without `packing`, they attend as in an ordinary row."""
     with contextlib.ExitStack() as stack:
         output = forward(**_enter_packed(stack, tree, packing, by_name(trunk, args, kwargs)))
     if packing is not None and not packing.was_used:
@@ -78,6 +99,7 @@ def run_packed(
 def _enter_packed(
     stack: contextlib.ExitStack, tree: Tree, packing: Packing | None, inputs: dict[str, Any]
 ) -> dict[str, Any]:
+    """Enters `packing`, and returns the trunk's inputs for the packed row."""
     ids, positions = inputs.pop("input_ids"), inputs.pop("position_ids", None)
     mask = inputs.pop("attention_mask", None)
     if others := [name for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim]:
@@ -87,7 +109,7 @@ def _enter_packed(
     source = tree.source.to(ids.device)[None]
     every = (torch.arange(tree.width, device=ids.device) if positions is None else positions).expand_as(ids)
     positions = every.flatten()[source]
-    if mask is not None:  # see `ModelCall.tree`
+    if mask is not None:  # a token of padding may have been kept to carry the last position: see `ModelCall.tree`
         positions = positions.where(mask.to(ids.device).flatten()[source] != 0, every.max())
     # Without a mask, transformers would read the positions as the ends of sequences.
     ours = {"input_ids": ids.flatten()[source], "position_ids": positions, "attention_mask": torch.ones_like(source)}
@@ -99,7 +121,12 @@ def _enter_packed(
 
 @untraced
 def run_token_wise(
-    blocks: Sequence[nn.Module], tree: Tree, has_head: bool, forward: Callable[..., Any], args: Any, kwargs: Any
+    blocks: Sequence[nn.Module],
+    tree: Tree,
+    has_head: bool,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     with contextlib.ExitStack() as stack:
         _enter_token_wise(stack, blocks, tree)
@@ -114,7 +141,7 @@ def _enter_token_wise(stack: contextlib.ExitStack, blocks: Sequence[nn.Module], 
 
 @without_dynamo
 def _spread_output(output: Any, tree: Tree, *, is_packed: bool = False) -> Any:
-    """Hidden states and router logits, so that a balancing loss counts a prompt once for each of its rows."""
+    """Spreads all per-token outputs. Router logits are among them, so a balancing loss counts a prompt for each row."""
     return _spread_within(output, tree, is_packed, {})
 
 
@@ -123,15 +150,18 @@ def _spread_within(value: Any, tree: Tree, is_packed: bool, done: dict[int, Tens
         value = copy.copy(value)
         for name in list(value):
             value[name] = _spread_within(value[name], tree, is_packed, done)
-    elif type(value) in (tuple, list):
+        return value
+    if type(value) in (tuple, list):
         return type(value)(_spread_within(each, tree, is_packed, done) for each in value)
-    elif isinstance(value, Tensor) and _is_per_token(value, tree.count, is_packed):
+    if not isinstance(value, Tensor):
+        return value
+    if _is_per_token(value, tree.count, is_packed):
         if id(value) not in done:  # the last hidden states are there twice
             done[id(value)] = spread(value, tree.index)
         return done[id(value)]
-    elif is_packed and isinstance(value, Tensor) and value.shape[1:3] == (1, tree.count):  # a stack of streams
+    if is_packed and value.shape[1:3] == (1, tree.count):  # a stack of residual streams
         return torch.stack([spread(stream, tree.index) for stream in value])
-    elif is_packed and isinstance(value, Tensor) and value.is_floating_point():
+    if is_packed and value.is_floating_point():
         raise CannotShare(f"its trunk returns a tensor of shape {list(value.shape)}, which has no row per token")
     return value
 
@@ -145,11 +175,11 @@ class TokenWise(SharedPass):
     def __init__(self, blocks: Sequence[nn.Module], tree: Tree) -> None:
         self.blocks, self.source, self.index = blocks, tree.source, tree.index
 
-    def installed(self) -> contextlib.AbstractContextManager[Any]:
+    def installed(self) -> contextlib.AbstractContextManager[None]:
         return detoured(self.blocks, _OnDistinctTokens)
 
 
-def is_one_input(args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int]) -> bool:
+def is_one_input(args: Sequence[object], kwargs: dict[str, Any], shape: Sequence[int]) -> bool:
     """Whether a call gives a module vectors for a batch of this shape, and nothing else that could differ by token."""
     if not args or type(args[0]) is not Tensor or args[0].ndim < 3:
         return False
@@ -158,10 +188,10 @@ def is_one_input(args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[in
 
 
 class _OnDistinctTokens(Detour):
-    """Dynamo traces this without a break, and reads the tree as two more inputs."""
+    """Runs a block on the distinct tokens. Dynamo traces this without a break, with the indices as two more inputs."""
 
     @property
-    def as_forward(self) -> Any:
+    def as_forward(self) -> Callable[..., Any]:
         return self.run  # Dynamo tells objects apart by identity, and methods by their code
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -176,5 +206,5 @@ class _OnDistinctTokens(Detour):
 
 
 def spread(values: Tensor, index: Tensor) -> Tensor:
-    """`[1, count, ...]` to `[B, W, ...]`, and `[count, ...]` to `[B * W, ...]`."""
+    """Copies distinct tokens to the batch: `[1, count, ...]` to `[B, W, ...]`, or `[count, ...]` to `[B * W, ...]`."""
     return take(values.squeeze(0), index) if values.shape[0] == 1 else take(values, index.flatten())

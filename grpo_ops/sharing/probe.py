@@ -1,9 +1,17 @@
-"""Runs a trunk on a few tokens in each form, to find which give its own numbers.
+"""The probe: runs a trunk on a few made-up tokens in each form, to find the forms that give the model's own numbers.
 
-Runs of equal shapes must agree to rounding in fp32, in any precision. Runs of other shapes round differently, so
-comparing them shows only gross faults. Which runs are made never depends on a number, so that ranks stay in step.
+A list of architectures would miss new ones, and models that were changed after loading. So we try the model itself, on
+three rows with one prefix. Half precision makes that hard: runs of different shapes round differently, so comparing a
+shared run with a plain one shows only gross faults. The sharp tests compare runs of equal shapes, which must agree to
+fp32's rounding in any precision. The main one exchanges two siblings in the packed row:
 
-Keeps what the probe has found, until the model changes.
+    prefix, A, B, C    and    prefix, A, C, B
+
+B's results are the same in both, unless something leaks from its neighbour or depends on its place in the row.
+
+Which runs are made never depends on a computed number, so that the ranks of a sharded model stay in step.
+
+A `Verdict` is cached under the trunk's fingerprint. A form that fails in a real call is recorded apart, by `rule_out`.
 """
 
 import functools
@@ -23,41 +31,51 @@ from grpo_ops.sharing.call import name_of_ids, special_ids, takes, text_config
 from grpo_ops.sharing.running import PACKED, TOKEN_WISE, CannotShare
 from grpo_ops.sharing.survey import PackedWatch, Survey, Watch
 from grpo_ops.sharing.tree import Tree
-from grpo_ops.sharing.trial import ModuleStates, readout, token_errors, traceless
+from grpo_ops.sharing.trial import ModuleStates, last_hidden_states, leaving_no_trace, token_errors
 from grpo_ops.sharing.trunk import Trunk, trunks_of
 
 # Three rows of 11 tokens, of which 23 are distinct: sizes that a model's other dimensions are unlikely to have.
-_ROWS, _WIDTH, _PREFIX, _ALONE, _PADDING = 3, 11, 5, 9, 3
-_ROUNDING, _GROSS, _GROSS_IF_COARSE = 2e-5, 1e-2, 0.1  # relative differences of a token's last hidden state
+_ROWS, _WIDTH, _PREFIX = 3, 11, 5
+_ALONE = 9  # tokens of the row that runs alone
+_PADDING = 3  # tokens that the test of left padding masks
 _EXCHANGED = [0, 2, 1]
 _SEGMENTS = (0, slice(None)), (slice(1, None), slice(_PREFIX, None))  # the first row, and the branches
+# These bound the relative difference of a token's last hidden state.
+_ROUNDING = 2e-5  # between runs of equal shapes
+_GROSS, _GROSS_IN_LOW_PRECISION = 1e-2, 0.1  # between runs of different shapes
 # An accelerator's sums, such as those of experts' results, come in no fixed order. A CPU's runs give the same bits.
 _REPEATS_ON_CPU, _REPEATS_ON_DEVICE = 0, 3
 DRAWS = "it draws random numbers, and a prefix's rows would share one draw: set lora_dropout, and any other noise, to 0"
 # Errors that say nothing about the model, and may be gone at the next call.
 _MAY_PASS = torch.OutOfMemoryError, MemoryError, OSError, torch.AcceleratorError
 _MAY_PASS_IF_IT_SAYS = re.compile(r"allocate memory|out of memory|not enough memory|bad_alloc|ALLOC_FAILED|NCCL|gloo")
+_MOST_VERDICTS = 256  # for each model: each of its adapters takes about seven
+
+# For each model: verdicts by (fingerprint, left_padding), and the reasons against forms by (identity, form).
+_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, bool], "Verdict"]] = weakref.WeakKeyDictionary()
+_ruled_out: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, str], str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
 class Verdict:
-    """Modules are given by their places in `Trunk.modules`, so that a verdict keeps no model alive."""
+    """What the probe has found out about a trunk, and how far the audit has checked it since."""
 
     why_not_packed: str | None = None
     why_not_token_wise: str | None = None
-    why_boxes: str | None = None  # some layer does not take the attention op
+    why_boxes: str | None = None  # why some layer cannot use the attention op
     has_run: bool = False  # whether the model could be run at all
-    blocks: tuple[int, ...] = ()
+    blocks: tuple[int, ...] = ()  # the token-wise ones, as indices into `Trunk.modules`, which keep no model alive
     packs_left_padding: bool = False  # even without position_ids
-    routes: bool = False
-    is_coarse: bool = False
+    has_router: bool = False  # as a mixture of experts does
+    is_low_precision: bool = False  # half precision, or quantised layers
     audited_length: int = 0
     audited_count: int = 0
     calls_since_audit: int = 0
 
     @property
-    def gross(self) -> float:
-        return _GROSS_IF_COARSE if self.is_coarse else _GROSS
+    def tolerance(self) -> float:
+        """The relative difference that is a gross fault, and no rounding."""
+        return _GROSS_IN_LOW_PRECISION if self.is_low_precision else _GROSS
 
     @property
     def why_plain(self) -> str | None:
@@ -66,10 +84,10 @@ class Verdict:
         return ", and ".join(dict.fromkeys([self.why_not_packed, self.why_not_token_wise]))
 
 
-def probe(trunk: Trunk, forward: Callable[..., Any], device: torch.device, *, left_padding: bool) -> Verdict:
+def probe(trunk: Trunk, forward: Callable[..., Any], *, left_padding: bool) -> Verdict:
     verdict = Verdict()
-    with traceless(trunk, device) as has_drawn, Watch() as watch:
-        runs = _Runs(trunk, forward, device, watch, verdict)
+    with leaving_no_trace(trunk) as has_drawn, Watch() as watch:
+        runs = _Runs(trunk, forward, watch, verdict)
         why_plain = _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
         verdict.why_not_packed = why_plain or _why_it_fails(runs.check_packed, "packed")
         verdict.why_not_token_wise = why_plain or _why_it_fails(runs.check_token_wise, "token-wise")
@@ -96,10 +114,17 @@ def _why_it_fails(check: Callable[[], None], form: str) -> str | None:
 
 
 class _Runs:
-    def __init__(self, trunk: Trunk, forward: Callable[..., Any], device: torch.device, watch: Watch, verdict: Verdict):
+    """The probe's checks, which raise `CannotShare`. `check_plain` comes first, and sets what the others need."""
+
+    _ids: Tensor
+    _plain: Tensor  # the plain results for `_ids`
+    _alone: Tensor  # and for the start of its first row, run alone
+    _rounding: float  # what two runs of equal shapes may differ by
+    _stateful: list[nn.Module]  # the modules whose state a call changes
+
+    def __init__(self, trunk: Trunk, forward: Callable[..., Any], watch: Watch, verdict: Verdict) -> None:
         self._trunk, self._forward, self._watch, self._verdict = trunk, forward, watch, verdict
-        self._device, self._stateful = device, list[nn.Module]()
-        self._repeats = _REPEATS_ON_CPU if device.type == "cpu" else _REPEATS_ON_DEVICE
+        # This rests on computed numbers, so it is not raised: the other checks must run on every rank.
         self.why_rows_differ: str | None = None
         self.packed_has_run = False
 
@@ -109,8 +134,11 @@ class _Runs:
         if getattr(text_config(module), "output_router_logits", False):
             inputs["output_router_logits"] = False
         inputs = {name: value for name, value in inputs.items() if takes(module, name)}
-        args, inputs = ((), inputs | {"input_ids": ids}) if name_of_ids(module) == "input_ids" else ((ids,), inputs)
-        values = readout(form(self._forward, args, inputs), len(ids))
+        if name_of_ids(module) == "input_ids":
+            output = form(self._forward, (), inputs | {"input_ids": ids})
+        else:
+            output = form(self._forward, (ids,), inputs)
+        values = last_hidden_states(output, len(ids))
         if values.shape[1] != ids.shape[1]:
             raise CannotShare("its trunk does not return one row for each token")
         return values
@@ -125,13 +153,14 @@ class _Runs:
         return bool(token_errors(ours, theirs).max() > self._rounding)
 
     def _differ_grossly(self, ours: Tensor, theirs: Tensor) -> bool:
-        """The median, since rounding may send a token to another expert."""
-        return bool(token_errors(ours, theirs).median() > self._verdict.gross)
+        """Goes by the median, since rounding may send one token to another expert."""
+        return bool(token_errors(ours, theirs).median() > self._verdict.tolerance)
 
     def check_plain(self, has_drawn: Callable[[], bool]) -> None:
+        """Checks what both forms need: no random draws, independent rows, and tokens that never look ahead."""
         verdict, trunk = self._verdict, self._trunk
-        ids = self._ids = _some_ids(trunk.model).to(self._device)
-        apart = torch.stack([ids[0], ids[1].flip(0), ids[0]])
+        ids = self._ids = _some_ids(trunk.model).to(trunk.device)
+        apart = torch.stack([ids[0], ids[1].flip(0), ids[0]])  # one row twice, around a row that shares nothing
         survey = Survey(trunk, apart, self._watch)
         with survey.following():
             first = self._run(apart)
@@ -145,20 +174,24 @@ class _Runs:
 
         places = {module: place for place, module in enumerate(trunk.modules)}
         verdict.blocks = tuple(places[block] for block in survey.blocks({*self._stateful, *trunk.outside}))
-        verdict.routes, verdict.is_coarse = survey.routes, survey.is_coarse
+        verdict.has_router, verdict.is_low_precision = survey.has_router, survey.is_low_precision
+
         noise = token_errors(first[2], first[0])
-        between_runs = [token_errors(self._run(ids), plain) for _ in range(self._repeats)]
-        varying = [min(verdict.gross, 4 * float(each.max())) for each in between_runs]  # one token may change experts
+        repeats = _REPEATS_ON_CPU if trunk.device.type == "cpu" else _REPEATS_ON_DEVICE
+        between_runs = [token_errors(self._run(ids), plain) for _ in range(repeats)]
+        # Capped, since one token may change experts.
+        varying = [min(verdict.tolerance, 4 * float(each.max())) for each in between_runs]
         self._rounding = max(_ROUNDING, 4 * float(noise.max()), *varying)
         # Other neighbours give an expert another number of tokens, and a quantiser other scales.
-        differ = self._differ_grossly if survey.is_coarse else self._differ
+        differ = self._differ_grossly if survey.is_low_precision else self._differ
+        most_noise = verdict.tolerance / 4 if survey.is_low_precision else _ROUNDING
         if survey.why_rows_mix:
             self.why_rows_differ = survey.why_rows_mix
         elif not (plain.isfinite() | plain.isneginf()).all():
             self.why_rows_differ = "its results for a few ids are not finite"
-        elif any(each.median() > verdict.gross / 4 for each in between_runs):
+        elif any(each.median() > verdict.tolerance / 4 for each in between_runs):
             self.why_rows_differ = "its results vary from run to run by more than rounding"
-        elif noise.median() > (verdict.gross / 4 if survey.is_coarse else _ROUNDING) or differ(plain[0], first[0]):
+        elif noise.median() > most_noise or differ(plain[0], first[0]):
             self.why_rows_differ = "a row's results depend on the other rows"
         elif self._differ(plain[1:, :_PREFIX], plain[:1, :_PREFIX]):
             self.why_rows_differ = "a token's results depend on the tokens after it"
@@ -169,9 +202,10 @@ class _Runs:
         if self._stateful:
             raise CannotShare(f"its {type(self._stateful[0]).__name__} keeps what it is given")
         ids, tree = self._ids, self._tree(self._ids)
-        inner = PackedWatch(self._watch, self._blocks(), tree.count)
-        ours, exchanged = self._run_packed(ids, tree, watch=inner), self._run_packed(ids[_EXCHANGED], tree)[_EXCHANGED]
-        # With the model's own attention, since another kernel would round otherwise.
+        watch = PackedWatch(self._watch, self._blocks(), tree.count)
+        ours = self._run_packed(ids, tree, watch=watch)
+        exchanged = self._run_packed(ids[_EXCHANGED], tree)[_EXCHANGED]
+        # One row is packed but keeps the model's own attention, since another kernel would round otherwise.
         row = ids[:1, :_ALONE]
         alone = self._run(row, form=functools.partial(forms.run_packed, self._trunk.module, self._tree(row), None))
         self.packed_has_run = True
@@ -179,8 +213,8 @@ class _Runs:
             raise CannotShare("its tokens meet outside attention, or it does not follow position_ids")
         if self._differ(alone, self._alone):
             raise CannotShare("its own positions are not those that count from 0")
-        if inner.signs:
-            raise CannotShare(inner.signs[0])
+        if watch.reasons:
+            raise CannotShare(watch.reasons[0])
         if any(self._differ_grossly(ours[part], self._plain[part]) for part in _SEGMENTS):
             raise CannotShare("its attention gives other results when it is cut at a prefix")
         if self._differ_grossly(alone, self._plain[:1, :_ALONE]):
@@ -199,8 +233,9 @@ class _Runs:
 
     def check_left_padding(self) -> None:
         """Some models count positions from a row's first token, and others from the batch's first column."""
-        ids, starts = self._ids, torch.full((_ROWS,), _PADDING, device=self._device)
-        mask = (torch.arange(_WIDTH, device=self._device) >= starts[:, None]).long()
+        ids = self._ids
+        starts = torch.full((_ROWS,), _PADDING, device=ids.device)
+        mask = (torch.arange(_WIDTH, device=ids.device) >= starts[:, None]).long()
         tree = Tree.given([0, _PREFIX - _PADDING, _PREFIX - _PADDING], [_WIDTH - _PADDING] * _ROWS, ids, starts)
         if self._differ_grossly(self._run_packed(ids, tree, mask)[:, _PADDING:], self._run(ids, mask)[:, _PADDING:]):
             raise CannotShare("it counts positions from a row's first token")
@@ -209,13 +244,14 @@ class _Runs:
         if not self._verdict.blocks:
             raise CannotShare("none of its linear layers takes [batch, tokens, features]")
         form = functools.partial(forms.run_token_wise, self._blocks(), self._tree(self._ids), self._trunk.has_head)
-        ours, exchanged = self._run(self._ids, form=form), self._run(self._ids[_EXCHANGED], form=form)[_EXCHANGED]
+        ours = self._run(self._ids, form=form)
+        exchanged = self._run(self._ids[_EXCHANGED], form=form)[_EXCHANGED]
         if self._differ(exchanged, ours) or self._differ_grossly(ours, self._plain):
             raise CannotShare("its linear layers give other results on the distinct tokens alone")
 
 
-def _some_ids(model: Any) -> Tensor:
-    """Three rows with one prefix. Special and untrained tokens lie at the ends of a vocabulary."""
+def _some_ids(model: nn.Module) -> Tensor:
+    """Three rows with one prefix. They avoid the ends of the vocabulary, where special and untrained tokens lie."""
     tables = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
     size = getattr(text_config(model), "vocab_size", None) or next(iter(tables), 0)
     special = set(special_ids(model, re.compile(r".*_token_(id|index)")))
@@ -225,22 +261,18 @@ def _some_ids(model: Any) -> Tensor:
     return torch.tensor(known, device="cpu")[picks]
 
 
-_KEPT = 256  # for each model: each of its adapters takes about seven
-_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, bool], Verdict]] = weakref.WeakKeyDictionary()
-_ruled_out: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, str], str]] = weakref.WeakKeyDictionary()
+def has_verdict(trunk: Trunk, *, left_padding: bool) -> bool:
+    return (trunk.fingerprint, left_padding) in _verdicts.get(trunk.model, ())
 
 
-def has_verdict(trunk: Trunk, device: torch.device, *, left_padding: bool) -> bool:
-    return (trunk.fingerprint(device), left_padding) in _verdicts.get(trunk.model, ())
-
-
-def verdict_on(
-    trunk: Trunk, forward: Callable[..., Any], device: torch.device, *, left_padding: bool, afresh: bool = False
-) -> Verdict:
-    verdicts, key = _verdicts.setdefault(trunk.model, {}), (trunk.fingerprint(device), left_padding)
-    if afresh or (verdict := verdicts.get(key)) is None:
-        verdict = verdicts[key] = probe(trunk, forward, device, left_padding=left_padding)
-        for oldest in list(verdicts)[:-_KEPT]:
+def verdict_on(trunk: Trunk, forward: Callable[..., Any], *, left_padding: bool, afresh: bool = False) -> Verdict:
+    """The cached verdict, or else a new one, less the forms that are ruled out. `left_padding` adds a test of that."""
+    verdicts = _verdicts.setdefault(trunk.model, {})
+    key = trunk.fingerprint, left_padding
+    verdict = verdicts.get(key)
+    if afresh or verdict is None:
+        verdict = verdicts[key] = probe(trunk, forward, left_padding=left_padding)
+        for oldest in list(verdicts)[:-_MOST_VERDICTS]:
             verdicts.pop(oldest, None)
     reasons = _ruled_out.get(trunk.model, {})
     verdict.why_not_packed = verdict.why_not_packed or reasons.get((trunk.identity, PACKED))
@@ -249,18 +281,18 @@ def verdict_on(
 
 
 def rule_out(trunk: Trunk, form: str, why: str) -> None:
-    """In every mode, until the modules change, since no probe would find what a real call has shown."""
+    """Bans a form that failed in a real call, since no probe would. The ban holds until the modules change."""
     _ruled_out.setdefault(trunk.model, {})[trunk.identity, form] = why
     for verdict in list(_verdicts.get(trunk.model, {}).values()):
-        verdict.audited_length = 0
+        verdict.audited_length = 0  # the next form is audited at once
 
 
 def _verdict_between_calls(trunk: Trunk, *, left_padding: bool) -> Verdict | None:
-    """None for a model that cannot be run yet, for want of its weights, its device or the other ranks."""
+    """Probes outside a call. Returns None if the model lacks its weights, its device or the other ranks to run."""
     if is_sharded(trunk.model) or any(parameter.is_meta for parameter in trunk.model.parameters()):
         return None
     with forms.handled({trunk.module: forms.pass_on}):
-        verdict = verdict_on(trunk, trunk.module.forward, trunk.device, left_padding=left_padding)
+        verdict = verdict_on(trunk, trunk.module.forward, left_padding=left_padding)
     if not verdict.has_run:
         _verdicts.pop(trunk.model, None)
     return verdict if verdict.has_run else None
@@ -268,8 +300,11 @@ def _verdict_between_calls(trunk: Trunk, *, left_padding: bool) -> Verdict | Non
 
 def require_sharing(model: nn.Module) -> None:
     trunk = Trunk(model, trunks_of(model)[-1])
-    if why := trunk.why_not_probed() or getattr(_verdict_between_calls(trunk, left_padding=True), "why_plain", None):
+    if why := trunk.why_not_probed():
         raise refusal(model, why)
+    verdict = _verdict_between_calls(trunk, left_padding=True)
+    if verdict is not None and verdict.why_plain:
+        raise refusal(model, verdict.why_plain)
 
 
 def refusal(model: nn.Module, why: str) -> ValueError:
@@ -277,7 +312,7 @@ def refusal(model: nn.Module, why: str) -> ValueError:
 
 
 def is_known_to_share(model: nn.Module, *, is_trusted: bool) -> bool:
-    """A sharded model is judged by its calls so far."""
+    """Whether the model can take a shared form. One that cannot be probed here is judged by its calls so far."""
     trunk = Trunk(model, trunks_of(model)[-1])
     if trunk.why_not_probed() or (trunk.why_unknown and not is_trusted):
         return False

@@ -1,6 +1,14 @@
-"""The shared pass that this thread is in. A checkpoint's second run comes later, and enters the same one.
+"""Tracks the shared pass that a thread is running, and reports which form each call took.
 
-The form that a call has taken, for `explain`.
+Layers deep in the model need the batch's tree, and we cannot hand it to them as an argument. They read
+`thread.current`, which `entered` sets. A checkpoint runs its block a second time during the backward pass, perhaps on
+another thread, so each checkpointed function is wrapped to enter the pass of its first run again.
+
+`explain`, the TRL trainer's logs and the tests learn what happened by listening:
+
+    with listening() as outcomes:
+        completion_forward(model, prompts, tokens)
+    outcomes[0].describe()  # "packed: the trunk runs 80 of 360 tokens, and 280 are saved"
 """
 
 import contextlib
@@ -11,14 +19,18 @@ from typing import Any, NamedTuple
 
 from grpo_ops._patches import wrap_checkpointed_functions
 
+PACKED, TOKEN_WISE, PLAIN = "packed", "token-wise", "plain"
+
 
 class CannotShare(Exception):
-    """Says why, as a clause about the model or its inputs."""
+    """A form does not fit. The message is a clause about the model or its inputs, to follow "because"."""
 
 
 class SharedPass:
-    def installed(self) -> contextlib.AbstractContextManager[Any]:
-        """Whatever the model's blocks need while they run."""
+    """One forward pass in a shared form: a `Packing` or a `TokenWise`."""
+
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        """Sets up whatever the model's blocks need while they run."""
         return contextlib.nullcontext()
 
 
@@ -53,15 +65,14 @@ def _in_current_pass(function: Callable[..., Any]) -> Callable[..., Any]:
     return again
 
 
-PACKED, TOKEN_WISE, PLAIN = "packed", "token-wise", "plain"
-
-
 class Outcome(NamedTuple):
+    """The form that one call of a trunk took."""
+
     form: str
-    why: str | None  # it is not a better form
-    distinct: int = 0
-    total: int = 0
-    why_boxes: str | None = None  # the packed form does not take the attention op
+    why: str | None  # why it is not a better form
+    distinct: int = 0  # tokens
+    total: int = 0  # places in the batch, padding included
+    why_boxes: str | None = None  # why the packed form does not use the attention op
 
     def describe(self, *, counted: bool = True) -> str:
         text = self.form if self.why is None else f"{self.form}, because {self.why}"
@@ -70,24 +81,25 @@ class Outcome(NamedTuple):
         if self.form == PLAIN or not counted:
             return text
         runner = "the trunk runs" if self.form == PACKED else "linear layers and MLPs run"
-        return (
-            f"{text}: {runner} {self.distinct:,} of {self.total:,} tokens, and {self.total - self.distinct:,} are saved"
-        )
+        saved = self.total - self.distinct
+        return f"{text}: {runner} {self.distinct:,} of {self.total:,} tokens, and {saved:,} are saved"
 
 
 TURNED_OFF = Outcome(PLAIN, "share_prefixes is False")
-_listener: ContextVar[list[Outcome] | None] = ContextVar("grpo_ops_outcomes", default=None)
+_listeners: ContextVar[tuple[list[Outcome], ...]] = ContextVar("grpo_ops_outcomes", default=())
 
 
 @contextlib.contextmanager
 def listening() -> Iterator[list[Outcome]]:
-    token = _listener.set(heard := list[Outcome]())
+    """Collects the outcome of each call within the block. Blocks nest, and all of them get it."""
+    outcomes: list[Outcome] = []
+    token = _listeners.set((*_listeners.get(), outcomes))
     try:
-        yield heard
+        yield outcomes
     finally:
-        _listener.reset(token)
+        _listeners.reset(token)
 
 
-def note(outcome: Outcome) -> None:
-    if (heard := _listener.get()) is not None:
-        heard.append(outcome)
+def record_outcome(outcome: Outcome) -> None:
+    for outcomes in _listeners.get():
+        outcomes.append(outcome)

@@ -1,4 +1,19 @@
-"""Which tokens of a batch are distinct. In sorted order, each row owns what follows its overlap with the row before."""
+"""Finds the distinct tokens of a batch, and the indices that lead to and from them.
+
+The rows' prefixes form a tree, and sorting finds it: in sorted order, no earlier row shares more with a row than the
+one just before it. Each row owns the tokens after that overlap, which are its segment.
+
+    row            segment    tree.index
+    5 6 7 1 2      (0, 5)     0 1 2 3 4
+    5 6 7 1 3      (4, 5)     0 1 2 3 5
+    5 6 7 4 pad    (3, 4)     0 1 2 6 6
+
+Here `ids.flatten()[tree.source]` is the 7 distinct tokens, `5 6 7 1 2 3 4`, and `take(results, tree.index)` copies
+their results back to the batch's shape.
+
+Nothing here waits for the device. The caller copies the result of `overlaps` to the host once, and `Tree` keeps both
+copies: sizes come from the host's, and indices from the device's.
+"""
 
 from functools import cached_property
 
@@ -9,10 +24,10 @@ from grpo_ops.kernels.attention.segments import Segments
 
 
 def overlaps(keys: Tensor, lengths: Tensor, indivisible: Tensor | None = None) -> Tensor:
-    """`[3, B]`: the rows in sorted order, how many tokens each shares with the one before, and their lengths.
+    """Returns `[3, B]`: the rows in sorted order, how many tokens each shares with the one before, and their lengths.
 
     Args:
-        keys: `[B, W, K]` integers. Two tokens are the same if these are, for them and for all before them.
+        keys: `[B, W, K]` integers. Two tokens are the same if their keys, and those of all tokens before them, are.
         lengths: `[B]`. Rows start in column 0.
         indivisible: `[B]`. So many of a row's first tokens may see each other, and are shared whole or not at all.
     """
@@ -30,7 +45,11 @@ def overlaps(keys: Tensor, lengths: Tensor, indivisible: Tensor | None = None) -
 
 
 def _sorted_rows(keys: Tensor) -> Tensor:
-    """A column's ranks take few bits, so many columns fold into one. `unique(dim=0)` would wait for the device."""
+    """The lexicographic order of the rows. `unique(dim=0)` would find it too, but waits for the device.
+
+    Each column is replaced by its ranks. Those take few bits, so many columns pack into one int64. That repeats until
+    one column is left.
+    """
     bits, columns = len(keys).bit_length(), keys.T.contiguous()
     group = 62 // bits
     shifts = bits * torch.arange(group - 1, -1, -1, device=keys.device)[:, None]
@@ -42,25 +61,27 @@ def _sorted_rows(keys: Tensor) -> Tensor:
 
 
 class Tree:
-    """The distinct tokens of a `[B, width]` batch, numbered row by row. Nothing here waits for the device."""
+    """The `count` distinct tokens of a `[B, width]` batch, numbered segment by segment."""
 
     def __init__(self, found: Tensor, on_host: list[int], width: int, starts: Tensor | None = None) -> None:
-        """`found` is from `overlaps`, and `on_host` its flat copy. `starts` counts each row's padding on the left."""
+        """`found` is from `overlaps`, and `on_host` is its flat copy. `starts` counts each row's left padding."""
         rows = found.shape[1]
         self.order, self.shared, self.lengths = found
-        self.rows, self.width, self.starts = on_host[:rows], width, starts
-        self.segments = list(zip(on_host[rows : 2 * rows], on_host[2 * rows :], strict=True))  # what each row owns
-        self.count, self.total = sum(end - start for start, end in self.segments), rows * width
+        self.width, self.starts = width, starts
+        self.rows = on_host[:rows]  # `order`, on the host
+        self.segments = list(zip(on_host[rows : 2 * rows], on_host[2 * rows :], strict=True))  # (start, end)
+        self.count = sum(end - start for start, end in self.segments)
+        self.total = rows * width
 
     @classmethod
     def given(cls, shared: list[int], lengths: list[int], like: Tensor, starts: Tensor | None = None) -> "Tree":
-        """For the batch `like`, with its rows in the order they have."""
+        """The tree of the batch `like`, whose rows are in order already and whose overlaps are known."""
         values = [*range(len(shared)), *shared, *lengths]
         return cls(torch.tensor(values, device=like.device).view(3, -1), values, like.shape[1], starts)
 
     @cached_property
     def owners(self) -> tuple[Tensor, Tensor]:
-        """`[count]` each: a token's row in sorted order, and how far into that row it is."""
+        """`[count]` each: the row that owns each token, in sorted order, and how far into that row the token is."""
         rows = torch.repeat_interleave(self.lengths - self.shared, output_size=self.count)
         return rows, torch.arange(self.count, device=rows.device) - self._offsets[rows]
 
@@ -73,7 +94,7 @@ class Tree:
 
     @cached_property
     def paths(self) -> Tensor:
-        """`[B, width]`: the tokens of each row, in sorted order. A row's last one stands for its padding."""
+        """`[B, width]`: the numbers of each row's tokens, with rows in sorted order. Padding repeats the last one."""
         depths, lengths = torch.arange(self.width, device=self.order.device), self.lengths[:, None]
         is_own = (depths >= self.shared[:, None]) & (depths < lengths)
         latest = (self._offsets[:, None] + depths).where(is_own, 0).cummax(0).values
@@ -81,14 +102,14 @@ class Tree:
 
     @cached_property
     def index(self) -> Tensor:
-        """`[B, width]`: the token at each place of the batch."""
+        """`[B, width]`: the number of the token at each place of the batch."""
         paths = self.paths[self.order.argsort()]
         if self.starts is None:
             return paths
         return paths.gather(1, (torch.arange(self.width, device=paths.device) - self.starts[:, None]).clamp(min=0))
 
     def for_attention(self) -> Segments:
-        """A segment for each row that owns tokens."""
+        """Describes the segments that are not empty, and the keys on each one's path, for the attention op."""
         sizes = [(end - start, end) for start, end in self.segments if start < end]
         host_offsets = torch.tensor([(0, 0), *sizes], device="cpu").T.cumsum(1, dtype=torch.int32).contiguous()
         # Found again on the device, since a copy from the host would wait for it.
@@ -104,6 +125,7 @@ class Tree:
 
     @cached_property
     def _offsets(self) -> Tensor:
+        """`[B]`: added to a depth within a row's segment, it gives that token's number."""
         return (self.lengths - self.shared).cumsum(0) - self.lengths
 
 

@@ -1,6 +1,13 @@
-"""Runs a model for a look at its numbers, and leaves no trace of that.
+"""Lets the probe and the audit run a model without side effects, and compare what it returns.
 
-The numbers and tensors that modules hold. Parameters are left to the wrappers that gather them.
+Their runs are extra, and training must go on as if they had never happened. Otherwise they would shift the random
+stream, update a running average, or show up in a user's count of FLOPs.
+
+    with leaving_no_trace(trunk):
+        hidden = last_hidden_states(forward(ids), len(ids))
+
+`ModuleStates` is the part that saves and restores the numbers and tensors that modules hold. It leaves parameters
+alone, since wrappers such as FSDP swap those as they gather them.
 """
 
 import contextlib
@@ -25,15 +32,17 @@ from grpo_ops.logits.state import is_plainly_deferred, recorded
 from grpo_ops.sharing.running import CannotShare
 from grpo_ops.sharing.trunk import Trunk
 
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_LARGEST_COPY = 2**20  # entries of a matrix; a larger one is a table or a mask
 _one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
-def traceless(trunk: Trunk, device: torch.device, *, may_compile: bool = False) -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells whether random numbers have been drawn."""
+def leaving_no_trace(trunk: Trunk, *, may_compile: bool = False) -> Iterator[Callable[[], bool]]:
+    """Undoes the block's side effects. Yields a function that tells whether random numbers have been drawn."""
     with _one_at_a_time, contextlib.ExitStack() as stack:
         stack.enter_context(internals.unprofiled())  # these runs would be most of a trace
-        random_state = RandomState(device, *(each.device for each in trunk.module.parameters()))
+        random_state = RandomState(trunk.device, *(each.device for each in trunk.module.parameters()))
         stack.callback(random_state.restore)
         stack.callback(ModuleStates(list(trunk.module.modules())).restore)
         # Weights that were cast or computed here, and cached, would get no gradient.
@@ -46,9 +55,9 @@ def traceless(trunk: Trunk, device: torch.device, *, may_compile: bool = False) 
         stack.enter_context(internals.without_saved_tensor_hooks())  # they would expect a backward pass
         if not may_compile:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(with_tiled_sdpa(device))
+            stack.enter_context(with_tiled_sdpa(trunk.device))
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
-        for _, table in internals.hook_tables([]) or ():  # those on every module, as that counter's are
+        for _, table in internals.hook_tables([]) or ():  # global hooks, such as that counter's, skip this thread
             for key, hook in list(table.items()):
                 stack.callback(_put_back, table, key, hook)
                 table[key] = functools.partial(_outside_thread, threading.get_ident(), hook)
@@ -64,13 +73,14 @@ def _put_back(table: dict[int, Any], key: int, hook: Callable[..., Any]) -> None
         table[key] = hook
 
 
-def readout(output: Any, rows: int) -> Tensor:
-    """`[rows, tokens, size]`: a trunk's last hidden states. If it has the head, what that was given, or the logits."""
+def last_hidden_states(output: object, rows: int) -> Tensor:
+    """Finds `[rows, tokens, size]` in a trunk's output. If the trunk has the head, that is its input, or the logits."""
     fields = output if isinstance(output, dict) else getattr(output, "__dict__", {})
     values = fields.get("last_hidden_state", fields.get("logits", output))
     if isinstance(values, (tuple, list)):
         values = next((part for part in values if getattr(part, "ndim", 0) >= 3), None)
-    if not isinstance(values := unplaced(values), Tensor) or values.ndim < 3 or len(values) != rows:
+    values = unplaced(values)
+    if not isinstance(values, Tensor) or values.ndim < 3 or len(values) != rows:
         raise CannotShare("its trunk returns no [batch, tokens, features] tensor")
     if is_plainly_deferred(values):
         hidden = recorded(values)[1][0].hidden
@@ -85,20 +95,19 @@ def token_errors(ours: Tensor, theirs: Tensor) -> Tensor:
     return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-20)).nan_to_num(torch.inf)
 
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_LARGEST_COPY = 2**20  # entries of a matrix; a larger one is a table or a mask
-
-
 class _Attribute(NamedTuple):
+    """`table[name]` as it was saved. `table` is a module's attributes, its buffers, or a dict among those."""
+
     module: nn.Module
     table: dict[Any, Any]
-    name: Any
-    value: Any
+    name: object
+    value: Any  # the object itself
     version: int
-    contents: Any  # None for a large tensor
+    contents: Any  # a copy of it, or None for a large tensor
 
     @property
     def was_written(self) -> bool:
+        """Whether the saved object has been changed in place."""
         if isinstance(self.value, (list, dict)):  # a dict's values are attributes of their own
             return list(map(id, self.value)) != list(map(id, self.contents))
         if not isinstance(self.value, Tensor):
@@ -116,6 +125,22 @@ class _Attribute(NamedTuple):
             return not current.is_meta and not torch.equal(current, self.contents.to(current.device))
         return isinstance(current, (list, dict)) or any(not each.is_meta for each in _tensors_in(current))
 
+    def restore(self) -> None:
+        current = self.table.get(self.name)
+        if current is not self.value and current is not None and _is_state(current):
+            self.table[self.name] = self.value
+        if not self.was_written or not _is_state(self.value):
+            return
+        if isinstance(self.value, list):
+            self.value[:] = self.contents
+        elif isinstance(self.value, dict):
+            for key in self.value.keys() - self.contents.keys():
+                del self.value[key]
+        elif self.contents is not None and self.value.shape != self.contents.shape:
+            self.value.data = self.contents
+        elif self.contents is not None:
+            self.value.detach().copy_(self.contents)
+
 
 class ModuleStates:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
@@ -132,19 +157,7 @@ class ModuleStates:
 
     def restore(self) -> None:
         for each in self._attributes:
-            if (current := each.table.get(each.name)) is not each.value and current is not None and _is_state(current):
-                each.table[each.name] = each.value
-            if not each.was_written or not _is_state(each.value):
-                continue
-            if isinstance(each.value, list):
-                each.value[:] = each.contents
-            elif isinstance(each.value, dict):
-                for key in each.value.keys() - each.contents.keys():
-                    del each.value[key]
-            elif each.contents is not None and each.value.shape != each.contents.shape:
-                each.value.data = each.contents
-            elif each.contents is not None:
-                each.value.detach().copy_(each.contents)
+            each.restore()
 
 
 def _attributes_in(module: nn.Module, table: dict[Any, Any]) -> Iterator[_Attribute]:
@@ -153,16 +166,16 @@ def _attributes_in(module: nn.Module, table: dict[Any, Any]) -> Iterator[_Attrib
             continue
         if isinstance(value, Tensor):
             is_copied = (value.ndim < 2 or value.numel() <= _LARGEST_COPY) and not value.is_meta
-            yield _Attribute(
-                module, table, name, value, internals.version(value), value.detach().clone() if is_copied else None
-            )
+            contents = value.detach().clone() if is_copied else None
+            yield _Attribute(module, table, name, value, internals.version(value), contents)
         else:
             yield _Attribute(module, table, name, value, 0, copy.copy(value))
-            yield from _attributes_in(module, value) if isinstance(value, dict) else ()
+            if isinstance(value, dict):
+                yield from _attributes_in(module, value)
 
 
-def _is_state(value: Any, depth: int = 3) -> bool:
-    """Objects of other kinds may be a wrapper's, which has its own order to keep."""
+def _is_state(value: object, depth: int = 3) -> bool:
+    """Whether it is plain data, and safe to restore. Other objects may be a wrapper's, which tracks each call."""
     if isinstance(value, (dict, list, tuple)):
         items = value.values() if isinstance(value, dict) else value
         return depth > 0 and all(_is_state(each, depth - 1) for each in items)
@@ -172,10 +185,10 @@ def _is_state(value: Any, depth: int = 3) -> bool:
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    """By their bytes, so that a NaN equals itself."""
+    """Compares bytes, so that a NaN equals itself."""
     dense = (each.detach().clone(memory_format=torch.contiguous_format).flatten() for each in (first, second))
     return not torch.equal(*(each.to(second.device).view(torch.uint8) for each in dense))
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def _tensors_in(value: object) -> list[Tensor]:
     return [each for each in nested_leaves(value) if type(each) is Tensor]

@@ -1,4 +1,10 @@
-"""A language model's trunk, and what can be told about it without running it."""
+"""Finds a language model's trunk, and tells what can be known about it without running it.
+
+The trunk turns ids into last hidden states: in a `LlamaForCausalLM`, it is `model.model`. Users change models between
+calls, by adding a hook, switching an adapter or calling `train()`. So each call reads the trunk afresh into a `Trunk`,
+which says whether it holds custom code (`why_unknown`), whether known code rules sharing out (`why_not_probed`), and
+whether an earlier verdict of the probe still holds (`fingerprint`).
+"""
 
 import functools
 import re
@@ -25,6 +31,7 @@ _SPLITS_THE_TRUNK = re.compile(
 _PEFT_METHOD = re.compile(r"peft.tuners.")  # its hooks hand a layer something for each row or token
 _ROW_WISE_VARIANTS = "Dora"  # others of PEFT's may depend on a token's place in the batch
 _CONTAINERS = {nn.ModuleDict, nn.ModuleList, nn.ParameterDict}  # they never run, and are most of a model with adapters
+# Attributes of these types are neither code nor switches, and are skipped.
 _DATA = {int, str, type(None), tuple, list, set, dict, OrderedDict, torch.Tensor, torch.dtype, torch.device}
 _REGISTRIES = {
     "transformers.modeling_utils": "ALL_ATTENTION_FUNCTIONS",
@@ -56,63 +63,72 @@ def trunks_of(model: nn.Module) -> list[nn.Module]:
 
 
 class Trunk:
-    """`module` as it is at one call. Hooks on `module` itself are outside: they always see the ordinary batch."""
+    """A snapshot of `module`, the trunk of `model`, for one call on `device`: by default, that of its weights.
 
-    def __init__(self, model: nn.Module, module: nn.Module) -> None:
-        self.model, self.module, self.has_head = model, module, module is model
+    Hooks on `module` itself do not count, since they always see the ordinary batch.
+    """
+
+    def __init__(self, model: nn.Module, module: nn.Module, device: torch.device | None = None) -> None:
+        self.model, self.module = model, module
+        self.has_head = module is model
+        self.device = device or next((each.device for each in module.parameters()), torch.device("cpu"))
         every = [each for each in internals.module_parents(module) if type(each) not in _CONTAINERS]
         head = find_head(model) if self.has_head else None
         self.outside = {module, *(() if head is None else head.modules())}  # never run on the distinct tokens alone
         self.modules = every[1:]
         self._kinds = {type(each): each for each in every}
         self._configs: dict[int, Any] = {}
-        self._attached: list[tuple[nn.Module, Any]] = []  # functions that modules hold as attributes
-        self._variants: list[tuple[nn.Module, Any]] = []  # of LoRA
+        self._attached: list[tuple[nn.Module, object]] = []  # functions that modules hold as attributes
+        self._variants: list[tuple[nn.Module, object]] = []  # LoRA's variants, such as DoRA
         self._settings = [self._read(each) for each in every]
         self._hook_tables = internals.hook_tables(self.modules)
 
-        seen: dict[int, Any] = {id(each): each for each in (model, *every)}  # judged by their kinds
-        tensor_kinds, attention = internals.parameter_kinds(every), [(module, each) for each in self._attention()]
-        self._class_code = _code_in([(owner, kind) for kind, owner in (self._kinds | tensor_kinds).items()], seen)
+        # Each of these maps a piece of code to the module that has it, for the warning.
+        seen: dict[int, object] = {id(each): each for each in (model, *every)}  # modules are judged by their classes
+        classes = [(owner, kind) for kind, owner in (self._kinds | internals.parameter_kinds(every)).items()]
+        registered = [(module, each) for each in self._registered_functions()]
+        self._class_code = _code_in(classes, seen)
         self._hook_code = _code_in(self._hooks(), seen)
-        self._added_code = _code_in([*self._attached, *self._variants, *attention], seen)
+        self._added_code = _code_in([*self._attached, *self._variants, *registered], seen)
 
-    def _read(self, module: Any) -> tuple[Any, ...]:
-        """Runs for thousands of modules at each call, while a GPU waits."""
-        attributes, settings = vars(module).copy(), [id(module), type(module)]  # another thread may add a detour
+    def _read(self, module: Any) -> tuple[object, ...]:
+        """Returns a module's switches, and collects its config and the functions that it holds.
+
+        It does all that in one loop because it runs for thousands of modules at each call, while a GPU waits.
+        """
+        attributes = vars(module).copy()  # another thread may add a detour
+        settings: list[object] = [id(module), type(module)]
         for name, value in attributes.items():
             if (kind := type(value)) in _DATA:
                 continue
             if kind is bool:
-                settings += [name] if value and name[0] != "_" else ()
+                if value and name[0] != "_":
+                    settings.append(name)
             elif kind is float:  # a rate of dropout, jitter or noise
                 settings.append(value == 0)
             elif name == "config" and hasattr(value, "__dict__"):
                 self._configs[id(value)] = value
             elif name != internals.COMPILED_CALL and (callable(value) or is_accelerate_hook(value)):
                 self._attached.append((module, undetoured(value)))
-        if "merged_adapters" in attributes:
+        if "merged_adapters" in attributes:  # one of PEFT's layers
             settings += module.disable_adapters, module.merged, *module.active_adapters
             self._variants += [(module, each) for each in attributes.get("lora_variant", {}).values()]
         return tuple(settings)
 
-    def _hooks(self) -> list[tuple[nn.Module | None, Any]]:
+    def _hooks(self) -> list[tuple[nn.Module | None, object]]:
         hooks = [(owner, hook) for owner, table in self._hook_tables or () for hook in list(table.values())]
         hooks += [(None, mode) for mode in internals.function_modes()]  # these hook every call of a torch function
         # Ours come and go, and are no reason to probe again.
         return [each for each in hooks if not getattr(each[1], "__module__", "").startswith("grpo_ops.")]
 
-    def _attention(self) -> list[Any]:
+    def _registered_functions(self) -> list[object]:
         """The functions that transformers looks up by name, for attention, masks and experts."""
         registries = [getattr(sys.modules.get(place), name, {}) for place, name in _REGISTRIES.items()]
         return [each[name] for each in registries for name in self.implementations if name in each]
 
-    @property
-    def device(self) -> torch.device:
-        return next((parameter.device for parameter in self.module.parameters()), torch.device("cpu"))
-
     @functools.cached_property
     def groups(self) -> list["torch.distributed.ProcessGroup"]:
+        """The process groups over which its weights are sharded."""
         return sharding_groups(self.module)
 
     @functools.cached_property
@@ -122,15 +138,16 @@ class Trunk:
 
     @functools.cached_property
     def implementations(self) -> list[str]:
-        """Those that its configs name, for attention and for experts."""
+        """The implementations of attention and of experts that its configs name, such as "sdpa"."""
         settings = (each for config in self._configs.values() for each in vars(config).copy().items())
         return [value for name, value in settings if "implementation" in name and isinstance(value, str)]
 
-    def fingerprint(self, device: torch.device) -> int:
+    @functools.cached_property
+    def fingerprint(self) -> int:
         """Changes when the trunk must be probed again."""
-        dtypes = getattr(next(self.module.parameters(), None), "dtype", None), autocast_dtype(device)
+        dtypes = getattr(next(self.module.parameters(), None), "dtype", None), autocast_dtype(self.device)
         configs = [_values_of(each) for each in self._configs.values()]
-        return hash((device.type, *dtypes, *configs, *self._settings, frozenset(map(id, self._code))))
+        return hash((self.device.type, *dtypes, *configs, *self._settings, frozenset(map(id, self._code))))
 
     @property
     def _code(self) -> dict[Code, nn.Module | None]:
@@ -138,15 +155,15 @@ class Trunk:
 
     @functools.cached_property
     def why_unknown(self) -> str | None:
+        """Names the first piece of custom code, if there is any."""
         if self._hook_tables is None:
             return "its hooks cannot be listed"
         for code, owner in self._code.items():
             if not is_known(code):
-                is_own_class = code is type(owner)
-                what = f"its {name_of(code)}" if is_own_class else f"{name_of(code)}, on {self._place_of(owner)},"
-                where = f" ({self._place_of(owner)})" if is_own_class else ""
+                name, place = name_of(code), self._place_of(owner)
+                what = f"its {name} ({place})" if code is type(owner) else f"{name}, on {place},"
                 return (
-                    f"{what}{where} is custom code: if that treats each token by itself and keeps no state, call "
+                    f"{what} is custom code: if that treats each token by itself and keeps no state, call "
                     "grpo_ops.compile(model, share_prefixes=True)"
                 )
         return None
@@ -156,7 +173,7 @@ class Trunk:
         return next(names, "every module") or "the model"
 
     def why_not_probed(self) -> str | None:
-        """Known code whose results a few tokens would not show, or that they would harm."""
+        """Names known code that cannot share, where the probe would miss that or would itself do harm."""
         added = [*self._kinds, *self._hook_code, *self._added_code]
         if is_distributed() and any(_SPLITS_THE_TRUNK.search(file_of(each)) for each in added):
             return "its trunk is split over ranks, which may need a certain number of tokens"
@@ -166,7 +183,8 @@ class Trunk:
             if not name.startswith(_ROW_WISE_VARIANTS):
                 return f"its adapters are of the variant {name}"
         for table in (each for each in self.modules if isinstance(each, nn.Embedding)):
-            if option := ("scale_grad_by_freq" if table.scale_grad_by_freq else table.max_norm and "max_norm"):
+            if table.scale_grad_by_freq or table.max_norm:
+                option = "scale_grad_by_freq" if table.scale_grad_by_freq else "max_norm"
                 return f"an embedding has {option}, and so depends on which tokens it is given"
         return None
 
@@ -175,10 +193,12 @@ class Trunk:
         return is_wrapped or not set(besides).issuperset(internals.compiled_among([self.module, *self.modules]))
 
 
-def _code_in(callables: Sequence[tuple[nn.Module | None, Any]], seen: dict[int, Any]) -> dict[Code, nn.Module | None]:
+def _code_in(
+    callables: Sequence[tuple[nn.Module | None, object]], seen: dict[int, object]
+) -> dict[Code, nn.Module | None]:
     return {code: owner for owner, each in callables for code in code_behind([each], seen)}
 
 
-def _values_of(config: Any) -> tuple[Any, ...]:
+def _values_of(config: object) -> tuple[object, ...]:
     values = vars(config).copy().items()
     return tuple((name, _values_of(each) if hasattr(each, "to_dict") else repr(each)) for name, each in values)

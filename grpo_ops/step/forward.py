@@ -28,8 +28,8 @@ from grpo_ops.model.compile import policy_within
 from grpo_ops.model.interception import ForwardPass, intercepting
 from grpo_ops.model.overrides import State, is_overridden, request_for, state_within
 from grpo_ops.sharing.call import text_config
-from grpo_ops.sharing.running import TURNED_OFF, note
-from grpo_ops.sharing.sharer import Planned, Sharer
+from grpo_ops.sharing.running import TURNED_OFF, record_outcome
+from grpo_ops.sharing.sharer import PlannedTree, Sharer
 from grpo_ops.sharing.trunk import base_model_of
 from grpo_ops.step.layout import Layout
 
@@ -173,10 +173,10 @@ def _sharing(
     model: nn.Module, state: State | None, layout: Layout, ids: Tensor, inputs: dict[str, Any]
 ) -> contextlib.AbstractContextManager[None]:
     if not layout.shares:
-        note(TURNED_OFF)
+        record_outcome(TURNED_OFF)
         return contextlib.nullcontext()
     request = request_for(model, state, inputs)
-    request.planned = Planned(layout.tree, ids, inputs.get("attention_mask"))
+    request.planned = PlannedTree(layout.tree, ids, inputs.get("attention_mask"))
     return Sharer(request).installed()
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import grpo_ops
+from grpo_ops.sharing.running import listening
 from tests.sharing import test_own_batches as own
 from tests.sharing.groups import build, grouped_rows, step
 from tests.sharing.test_forms import with_lora
@@ -71,3 +72,13 @@ def test_a_trainer_s_own_batch_with_nothing_to_share_is_silent():
 def test_strict_alone_only_warns():
     model = grpo_ops.compile(with_a_hook(), strict=True)
     assert told_by(lambda: step(model, grouped_rows().batch()))
+
+
+def test_listeners_nest():
+    model, batch = build("llama")[0], grouped_rows().batch()
+    with listening() as outer:
+        with listening() as inner:
+            grpo_ops.completion_forward(model, **batch)
+        grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=False), **batch)
+    assert [each.form for each in inner] == ["packed"]
+    assert [each.form for each in outer] == ["packed", "plain"]
