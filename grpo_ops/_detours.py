@@ -1,4 +1,18 @@
-"""Stands in for modules' `forward` for a while, and leaves them as they were."""
+"""Replaces modules' `forward` for the length of a `with` block, and then leaves the modules exactly as they were.
+
+A hook cannot run something else in place of `forward`, and a lasting replacement would end up in the model's copies and
+pickles. A detour is an instance attribute, so the module's own hooks still run around it:
+
+    class Doubled(Detour):
+        def __call__(self, *args):
+            return 2 * self.forward(*args)
+
+    with detoured([layer], Doubled):
+        layer(x)
+
+Detours of different classes form a chain. Blocks that ask for the same class on one module, nested or in several
+threads, share one detour, and the last to leave removes it.
+"""
 
 import contextlib
 import threading
@@ -12,14 +26,17 @@ _lock = threading.Lock()
 
 
 class Detour:
-    """Threads may share a model, so a subclass looks up what to do, and calls `forward` if there is nothing."""
+    """Stands in for `module.forward` in all threads. So a subclass first looks up whether this thread wants it."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.was_overridden, self.users = module, "forward" in vars(module), 0
-        self.forward: Callable[..., Any] = module.forward
+        self.module = module
+        self.forward: Callable[..., Any] = module.forward  # what it replaces
+        self.was_overridden = "forward" in vars(module)
+        self.users = 0
 
     @property
     def as_forward(self) -> Any:
+        """What is stored as the module's `forward`: the detour itself, or one of its methods."""
         return self
 
     @property
@@ -28,12 +45,13 @@ class Detour:
 
 
 def undetoured(forward: Any) -> Any:
+    """The function behind any detours. Every other value is returned as it is."""
     while (detour := _detour_in(forward)) is not None:
         forward = detour.forward
     return forward
 
 
-def _detour_in(forward: Any) -> Detour | None:
+def _detour_in(forward: object) -> Detour | None:
     detour = forward.__self__ if isinstance(forward, MethodType) else forward
     return detour if isinstance(detour, Detour) else None
 

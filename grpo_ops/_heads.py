@@ -6,6 +6,7 @@ from grpo_ops._validation import FLOAT_DTYPES
 
 
 def find_head(model: nn.Module) -> nn.Module | None:
+    """The module that `get_output_embeddings()` or `lm_head` gives, if there is one."""
     try:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     except (AttributeError, NotImplementedError):
@@ -15,10 +16,10 @@ def find_head(model: nn.Module) -> nn.Module | None:
 
 
 def vocabulary_sizes(head: nn.Module) -> set[int]:
-    """The widths that the head may have; none if any will do. A stack of layers is as wide as its last."""
+    """The widths that the head's logits may have, or an empty set if they are not known. Its last layer decides."""
     for module in (head, *reversed(list(head.modules()))):
         if isinstance(size := getattr(module, "out_features", None), int):
-            # Resizing may leave the attribute behind, and sharding or packing the weight.
+            # Either may be wrong: resizing can leave `out_features` stale, and sharding or packing reshapes the weight.
             weights = [each for name, each in module.named_parameters() if name.split(".")[-1] == "weight"]
             return {size, *[len(weight) for weight in weights[:1] if weight.ndim == 2]}
     return set()
@@ -29,7 +30,10 @@ def embeddings_of(model: nn.Module) -> list[nn.Embedding]:
 
 
 def head_or_tied(model: nn.Module) -> nn.Module | None:
-    """The head; or the model itself, if its embeddings may serve as one. A transformers backbone says they do not."""
+    """The head, or the model itself if it has none and may multiply by its embeddings' weight instead.
+
+    A transformers backbone, whose `get_output_embeddings()` is None, gives no logits, and the result is None.
+    """
     if (head := find_head(model)) is not None:
         return head
     if any(hasattr(each, "get_output_embeddings") or find_head(each) is not None for each in model.modules()):
@@ -38,7 +42,7 @@ def head_or_tied(model: nn.Module) -> nn.Module | None:
 
 
 def has_packed_weights(module: nn.Module) -> bool:
-    """Whether its largest tensor is its own, and of a type that no GEMM of ours takes."""
+    """Whether it is a quantised layer: its largest tensor is its own, in a dtype that our GEMMs cannot read."""
     own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
     packed = [tensor.nbytes for tensor in own if tensor.ndim > 0 and tensor.dtype not in FLOAT_DTYPES]
     weight = getattr(module, "weight", None) if packed else None

@@ -1,8 +1,10 @@
-"""Other libraries' autograd functions on logits. `Function.apply` skips `__torch_function__`, and would build them.
+"""Lets other libraries' kernels on logits take deferred logits.
 
-flash-attn's Triton cross-entropy, which verl, OpenRLHF and SkyRL call on a GPU.
+Those kernels are autograd functions, and `Function.apply` skips `__torch_function__`, so they would build the logits in
+full. We intercept their `apply`, and for deferred logits compute the same result with our ops. There are two:
 
-The Triton log-prob function of TRL 1.14.
+- flash-attn's Triton cross-entropy, which verl, OpenRLHF and SkyRL call on a GPU
+- the Triton log-prob function of TRL 1.14
 """
 
 import functools
@@ -18,12 +20,10 @@ from grpo_ops.api.logprobs import selective_log_softmax
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.logits.state import is_plainly_deferred
 
-__all__ = ["install"]
-
 
 @functools.cache
-def install(on_fused_head: Callable[[list[Any]], None]) -> None:
-    """Imports none of those libraries, and changes nothing for ordinary tensors.
+def install(on_fused_head: Callable[[list[object]], None]) -> None:
+    """Intercepts the kernels. It imports none of their libraries, and changes nothing for ordinary tensors.
 
     `on_fused_head` sees the arguments of a kernel that takes a head's weight, and so goes around the head.
     """
@@ -63,15 +63,16 @@ def cross_entropy(
     lse_square_scale: float = 0.0,
     ignore_index: int = -100,
     inplace_backward: bool = False,  # deferred logits have no memory to reuse
-    process_group: Any = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Any:
-    """Each row's loss with its z-loss, and the z-loss alone, which has no gradient."""
+    """flash-attn's results: each row's loss with its z-loss, and the z-loss alone, which has no gradient."""
     is_split = process_group is not None and torch.distributed.get_world_size(process_group) > 1
     if is_split or precomputed_lse is not None or logits.ndim != 2 or not logit_scale > 0:
         return NotImplemented
-    logits, ignored = logits.to(accumulator_dtype(logits.dtype)), labels == ignore_index
+    logits = logits.to(accumulator_dtype(logits.dtype))
+    ignored = labels == ignore_index
     tokens = labels.long().masked_fill(ignored, 0)
-    if (tokens // logits.shape[-1]).any():  # the kernel gives such a row no loss, but a gradient
+    if (tokens // logits.shape[-1]).any():  # out of range: the kernel gives such a row no loss, but a gradient
         return NotImplemented
     logits = logits if logit_scale == 1 else logits * logit_scale
     # Without a mask, a later entropy of the same rows needs no sweep of its own.

@@ -1,6 +1,15 @@
-"""Finds a model's head, and catches the vocabulary GEMM inside the head's own forward.
+"""Catches the vocabulary GEMM while a head runs, and returns deferred logits in place of its result.
 
-For a model that has no head module, and multiplies by its embeddings' weight instead.
+Reading `head.weight` ourselves would be wrong for any head that does more than one `linear`, such as one with LoRA, a
+norm or a scale. So the head's own `forward` runs, under `HeadCapture`, and only the GEMM that makes the logits is
+replaced. What the head does after it is recorded like any other operation on deferred logits:
+
+    hidden = self.norm(hidden)               # runs
+    logits = F.linear(hidden, self.weight)   # is caught, and returns DeferredLogits
+    return logits * self.scale               # is recorded
+
+Some models have no head module, and end in `hidden @ self.embedding.weight.T`. `TiedCapture` watches their whole
+forward pass for that product.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +36,7 @@ MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class HeadCapture(TorchFunctionMode):
-    """While it is active, a GEMM of `hidden`'s rows with the vocabulary gives deferred logits."""
+    """While it is active, a GEMM of `hidden`'s rows with a weight of one of these `widths` gives deferred logits."""
 
     def __init__(
         self, hidden: Tensor, widths: set[int], options: str, reporter: Reporter, distributed: Sequence[Tensor] = ()
@@ -40,25 +49,39 @@ class HeadCapture(TorchFunctionMode):
         self.captured: list[DeferredLogits] = []
         self._errors: list[Exception] = []
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs, operands = kwargs or {}, None
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
         if self.captured and args and is_plain(args[0]) and writes_in_place(function, kwargs):
             self._build_before_write(args[0], function)
-        if function is native_linear() and not self.paused:
-            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            operands = named["input"], *(as_dtensor(named.get(name), self.distributed) for name in ("weight", "bias"))
-        elif function in MATMULS and not self.paused and len(args) == 2 and args[1].ndim == 2:
-            operands = args[0], args[1].T, None
+        operands = None if self.paused else self._as_linear(function, args, kwargs)
         if operands is None or not self._is_vocabulary_gemm(*operands[:2]):
             return function(*args, **kwargs)
         if not any(is_dtensor(operand) for operand in operands):
             return self._note(self._defer(*operands))
-        # FSDP2's resting weight gets here if a direct call of forward() skipped the gather, and must raise as before.
+        # A direct call of forward() skips FSDP2's gather, and leaves the weight a DTensor. That must raise as usual.
         is_mixed = len({is_dtensor(value) for value in (*args, *kwargs.values()) if value is not None}) > 1
         return function(*args, **kwargs) if is_mixed else self._defer_distributed(*operands)
 
-    def _build_before_write(self, target: Tensor, function: Any) -> None:
-        """A head may swap an adapter into its weight for the GEMM alone."""
+    def _as_linear(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor, Tensor | None] | None:
+        """The input, weight and bias of a call that is a `linear`, or a `matmul` with a matrix."""
+        if function is native_linear():
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            weight, bias = (as_dtensor(named.get(name), self.distributed) for name in ("weight", "bias"))
+            return named["input"], weight, bias
+        if function in MATMULS and len(args) == 2 and args[1].ndim == 2:
+            return args[0], args[1].T, None
+        return None
+
+    def _build_before_write(self, target: Tensor, function: Callable[..., Any]) -> None:
+        """Builds the logits if their weight is about to change. A head may merge an adapter in for the GEMM alone."""
         for logits in self.captured:
             weights = [weight for root in recorded(logits)[1] for weight in root.parameters if is_plain(weight)]
             if not self._errors and any(share_memory(target, weight) for weight in weights):
@@ -97,7 +120,7 @@ class HeadCapture(TorchFunctionMode):
         return defer_linear(hidden, weight, bias, self.options, self.reporter)
 
     def _defer_subclass(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """A tensor subclass, such as torchao's quantised weight, defines its own GEMM, which runs again if known."""
+        """Defers the GEMM of a tensor subclass, such as torchao's quantised weight, if it is frozen and known code."""
         is_trained = weight.requires_grad and torch.is_grad_enabled()
         if is_trained or is_gathered(weight) or not is_known_code([type(weight)]):
             return nn.functional.linear(hidden, weight, bias)
@@ -108,7 +131,7 @@ class HeadCapture(TorchFunctionMode):
         return defer_opaque(head, hidden, parameters, [weight], sample, self.options, self.reporter)
 
     def call_packed(self, layer: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
-        """Runs a layer with packed weights. If it unpacks them for a plain GEMM, that GEMM is deferred."""
+        """Defers a layer with packed weights: its GEMM, if it unpacks them for a plain one, or else all of it."""
         if self.paused or hidden.shape[:-1] != self.leading_shape or hidden.shape[:-1].numel() < 2:
             return forward(hidden)
         if self.distributed or any(map(is_gathered, layer.parameters())) or not can_run_again(layer):
@@ -122,7 +145,8 @@ class HeadCapture(TorchFunctionMode):
 
     def _run_one_row(self, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         """Shows the layer's width and dtype, and whether it ends in a plain GEMM. A first call also sets it up."""
-        row, self.paused = _first_row(hidden).detach().requires_grad_(hidden.requires_grad), True
+        row = _first_row(hidden).detach().requires_grad_(hidden.requires_grad)
+        self.paused = True
         try:
             with HeadCapture(row, self.widths, self.options, Silent()):
                 return forward(row)
@@ -132,15 +156,15 @@ class HeadCapture(TorchFunctionMode):
     def _is_wide(self, width: int) -> bool:
         return not self.widths or width in self.widths
 
-    def _note(self, logits: Any) -> Any:
+    def _note(self, logits: Tensor) -> Tensor:
         if isinstance(logits, DeferredLogits):
             self.captured.append(logits)
-            if logits.shape[-1] <= self.hidden_size:
+            if logits.shape[-1] <= self.hidden_size:  # it may be an inner layer, which the head builds with no warning
                 recorded(logits)[1][0].muted = True
         return logits
 
     def unmute(self) -> None:
-        """Within the head, a GEMM no wider than the hidden states may be an inner layer, and causes no warning."""
+        """Turns warnings back on for narrow results, once the head has returned."""
         for logits in self.captured:
             for root in recorded(logits)[1]:
                 root.muted = False
@@ -151,14 +175,20 @@ def _first_row(hidden: Tensor) -> Tensor:
 
 
 class TiedCapture(TorchFunctionMode):
-    """Active for a whole forward pass. `as_head(hidden, call)` runs each GEMM with a table that was looked up."""
+    """Hands each GEMM with an embedding table that this forward pass has looked up to `as_head(hidden, gemm)`."""
 
-    def __init__(self, as_head: Callable[[Tensor, Callable[[], Any]], Any]) -> None:
+    def __init__(self, as_head: Callable[[Tensor, Callable[[], Tensor]], Tensor]) -> None:
         super().__init__()
         self._as_head = as_head
         self._tables: list[Tensor] = []
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_dynamo_compiling() and function is nn.functional.embedding:
             self._tables += args[1:2]
@@ -167,7 +197,7 @@ class TiedCapture(TorchFunctionMode):
         return self._multiply(function, args, kwargs)
 
     @without_dynamo
-    def _multiply(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _multiply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, weight = (*args, *(kwargs[name] for name in ("input", "weight", "other") if name in kwargs))[:2]
         rows = weight.T if function in MATMULS and weight.ndim == 2 else weight
         tables = (each for each in self._tables if (each.shape, each.stride()) == (rows.shape, rows.stride()))

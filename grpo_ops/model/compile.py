@@ -1,4 +1,8 @@
-"""`compile` and `uncompile`."""
+"""`compile` and `uncompile`, and the functions that find the language model within a user's wrappers.
+
+`compile` traces nothing. It stores its settings on the model and overrides `forward` (see `overrides.py`), and the work
+is done at each call. Only `trunk_backend` involves `torch.compile`.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -53,11 +57,13 @@ def compile(
         require_sharing(base_model_of(target))
 
     if STATE not in vars(target):
-        names = ["forward", *(["generate"] if hasattr(type(target), "generate") else [])]
+        names = ["forward", "generate"] if hasattr(type(target), "generate") else ["forward"]
         overrides.install(target, State({name: vars(target).get(name) for name in names}))
     overrides.reinstall(target)
     state: State = vars(target)[STATE]
-    state.enabled, state.options, state.policy.strict = True, encode(options), strict
+    state.enabled = True
+    state.options = encode(options)
+    state.policy.strict = strict
     state.share_prefixes = share_prefixes
     _restore_blocks(state)
     compiled_by_user = internals.compiled_among(blocks)
@@ -84,7 +90,7 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 def policy_within(model: nn.Module) -> nn.Module:
-    """`language_model`, or else the one that `model` holds beside other modules, such as a value head."""
+    """The language model that gives `model`'s logits: itself, or one that it holds beside, say, a value head."""
     _require_module(model)
     inside = [] if find_head(unwrapped(model)) is not None else _outermost_with_heads(model)
     uncompiled = [each for each in inside if not is_compiled(each)]  # the others defer by themselves
@@ -93,7 +99,9 @@ def policy_within(model: nn.Module) -> nn.Module:
             f"model is a {type(model).__name__} that holds {len(inside)} language models; expected one, or "
             "grpo_ops.compile on the one that gives the logits"
         )
-    return uncompiled[0] if len(uncompiled) == 1 else inside[0] if inside else language_model(model)
+    if len(uncompiled) == 1:
+        return uncompiled[0]
+    return inside[0] if inside else language_model(model)
 
 
 def _outermost_with_heads(module: nn.Module) -> list[nn.Module]:
@@ -114,12 +122,12 @@ def language_model(model: nn.Module) -> nn.Module:
     return model
 
 
-def _require_module(model: Any) -> None:
+def _require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
 
 
-def _decoder_blocks(model: nn.Module, backend: Any) -> list[nn.Module]:
+def _decoder_blocks(model: nn.Module, backend: str | Callable[..., Any]) -> list[nn.Module]:
     """The members of the largest `ModuleList`."""
     if not callable(backend) and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(f"trunk_backend is {backend!r}; expected a torch.compile backend such as 'inductor'")

@@ -1,6 +1,12 @@
-"""`explain`: what the pass makes of a model.
+"""`explain`, which reports what becomes of a model's logits and of its shared prefixes.
 
-`explain` of a whole step: the route, GEMMs and memory of each use of the logits.
+Deferring and sharing change no results, so a user cannot otherwise see whether they work. There are two reports:
+
+    print(explain(model))        # an `Explanation`
+    print(explain(model, step))  # a `StepExplanation`
+
+The first runs one forward pass, and shows the graph of its logits before and after the FX pass. The second runs the
+user's own step under the profiler, and charges its GEMMs and memory to each line that uses the logits.
 """
 
 import contextlib
@@ -13,6 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.autograd.graph import Node
 from torch.profiler import record_function
 
 from grpo_ops._heads import head_or_tied
@@ -38,11 +45,26 @@ from grpo_ops.sharing.sharer import Sharer
 from grpo_ops.sharing.trunk import base_model_of
 
 _DENSE_COPIES = 3  # the logits, their log-softmax and one gradient are alive together, at the least
+_LABEL = "grpo_ops use "  # and the use's number, in the profiler's trace
+
+
+def explain(model: nn.Module, step: Any = None, **inputs: Any) -> "Explanation | StepExplanation":
+    """Reports what becomes of a model's logits and of shared prefixes. The model need not be compiled.
+
+    With `step`, a function without arguments that runs the model, the loss and the backward pass, it runs that once,
+    and lists each use of the logits with its route, GEMMs and memory. Otherwise it runs `model(**inputs)`, by default
+    on a few token ids, and shows what `selective_log_softmax` would do with the logits.
+    """
+    if callable(step):
+        if inputs:
+            raise ValueError(f"step is given with {', '.join(inputs)}; expected either a step or the model's inputs")
+        return explain_step(language_model(model), step)
+    return explain_forward(model, inputs if step is None else inputs | {"step": step})  # an input of that name
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Print it."""
+    """The report on one forward pass. Print it."""
 
     _model: str
     _shape: tuple[int, ...]
@@ -55,7 +77,7 @@ class Explanation:
 
     @property
     def _steps(self) -> list[str]:
-        """What lies between the first GEMM and the consumer."""
+        """The names of the steps between the first GEMM and the consumer."""
         assert self._before is not None
         return [node.meta["step"].name for node in self._before.nodes if node.op == "call_function"][1:-1]
 
@@ -90,11 +112,104 @@ class Explanation:
         )
 
 
-_LABEL = "grpo_ops use "
+def explain_forward(model: nn.Module, inputs: dict[str, Any]) -> Explanation:
+    target = language_model(model)
+    head = head_or_tied(target)
+    assert head is not None
+    base, state = base_model_of(target), state_within(target)
+    is_given = bool(inputs)
+    if not is_given:
+        inputs = {"input_ids": torch.zeros((2, 8), dtype=torch.long, device=next(target.parameters()).device)}
+        inputs |= {"use_cache": False} if takes(base, "use_cache") else {}
+    reporter = Collecting()
+    options = vars(target)[STATE].options if STATE in vars(target) else ""
+    setting = None if state is None else state.share_prefixes
+    sharer = Sharer(replace(request_for(base, state, inputs), is_strict=False), warns=False)
+    devices = list({parameter.device.index for parameter in target.parameters() if parameter.is_cuda})
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices),
+        intercepting(ForwardPass(target, head, options, reporter, decodes=False)),
+        listening() as outcomes,
+        contextlib.nullcontext() if setting is False else sharer.installed(),
+    ):
+        output = target(**inputs)
+    logits = _logits_in(output)
+    where = " in completion_forward, the TRL drop-in, or with share_prefixes=True" if setting is None else ""
+    found = [TURNED_OFF] if setting is False else outcomes
+    sharing = "\n".join(f"Shared prefixes{where}:\n  {each.describe(counted=is_given)}" for each in found)
+    report = Explanation(
+        type(target).__name__, tuple(logits.shape), logits.dtype, 0, None, None, tuple(reporter.reasons), sharing
+    )
+    if not is_plainly_deferred(logits):
+        return report
+    value = recorded(logits)[0]
+    graph = _scoring_graph(value)
+    return replace(report, _hidden_size=value.hidden_size, _before=graph, _after=rewrite(graph))
+
+
+def with_batch(report: Explanation, leading_shape: tuple[int, ...]) -> Explanation:
+    """The report for a batch of another shape. Its graphs do not depend on the batch, so a small one can stand in."""
+    return replace(report, _shape=(*leading_shape, report._shape[-1]))
+
+
+def _logits_in(output: object) -> Tensor:
+    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
+    if isinstance(logits, (tuple, list)):
+        logits = next((part for part in logits if isinstance(part, Tensor) and part.ndim > 1), None)
+    if not isinstance(logits, Tensor):
+        raise ValueError(f"model returned a {type(output).__name__}; expected logits, or an output that holds them")
+    return logits
+
+
+def _scoring_graph(logits: Logits) -> fx.Graph:
+    """The graph of `selective_log_softmax` on these logits."""
+    step = Step(public.selective_log_softmax.overload, Kind.CONSUMER, (Role.LOGITS, *[Role.ROW] * 4, Role.SHARED), None)
+    args = logits.expression(), torch.empty(0), torch.empty(0), None, None, False
+    structure, inputs = flatten(Expression(step, args, False, 0))
+    return to_graph(structure, inputs)
+
+
+def format_graph(graph: fx.Graph) -> str:
+    lines = []
+    for node in graph.nodes:
+        if node.op == "call_function":
+            lines.append(f"{node.name} = {describe_target(node)}({', '.join(map(describe_argument, node.args))})")
+            bodies = [arg.body.graph for arg in node.args if isinstance(getattr(arg, "body", None), Interpreter)]
+            lines += [textwrap.indent(format_graph(body), "    | ") for body in bodies]
+    return "\n".join(lines)
+
+
+def describe_target(node: fx.Node) -> str:
+    target: Any = node.target
+    namespace = "grpo_ops::" if getattr(target, "namespace", None) == "grpo_ops" else ""
+    return namespace + target.__name__.removesuffix(".default")
+
+
+def describe_argument(value: object) -> str:
+    if isinstance(value, RowMap):
+        return "<below>"
+    if isinstance(value, slice):
+        bounds = value.start, value.stop, *([] if value.step is None else [value.step])
+        return ":".join("" if bound is None else str(bound) for bound in bounds)
+    if isinstance(value, (tuple, list)):
+        return f"[{', '.join(map(describe_argument, value))}]"
+    if isinstance(value, Tensor):
+        return f"<tensor {list(value.shape)}>"
+    return f"{value:.6g}" if isinstance(value, float) else repr(value).removeprefix("torch.")
+
+
+def _size(count: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1024:.1f} KiB"
 
 
 @dataclass
 class _Use:
+    """The calls of one operation on the logits from one line of the user's code, and what they cost."""
+
     operation: str
     place: str
     route: str
@@ -104,14 +219,15 @@ class _Use:
     peak: int = 0
 
     def line(self) -> str:
-        calls, gemms = f" x {self.calls}" * (self.calls > 1), self.flops / max(1, self.gemm_flops)
+        calls = f" x {self.calls}" if self.calls > 1 else ""
+        gemms = self.flops / max(1, self.gemm_flops)
         cost = f"{gemms:.2f} GEMMs, {self.peak / MIB:,.1f} MiB"
         return f"`{self.operation}`{calls} at {self.place}\n  {self.route}\n  {cost}"
 
 
 @dataclass(frozen=True, repr=False)
 class StepExplanation:
-    """Print it."""
+    """The report on a whole step. Print it."""
 
     _model: str
     _uses: tuple[_Use, ...]
@@ -119,10 +235,12 @@ class StepExplanation:
     _passes: tuple[Outcome, ...] = ()
 
     def __repr__(self) -> str:
-        lines = [
-            f"  {each.describe()}" + f" (x {count})" * (count > 1) for each, count in Counter(self._passes).items()
-        ]
-        return "\n".join([self._of_logits(), *(["", "Shared prefixes:", *lines] if lines else [])])
+        lines = [self._of_logits()]
+        if self._passes:
+            lines += ["", "Shared prefixes:"]
+        for outcome, count in Counter(self._passes).items():
+            lines.append(f"  {outcome.describe()} (x {count})" if count > 1 else f"  {outcome.describe()}")
+        return "\n".join(lines)
 
     def _of_logits(self) -> str:
         if not self._uses:
@@ -137,27 +255,31 @@ class StepExplanation:
 
 @dataclass
 class _Watcher:
+    """Runs each use of deferred logits, and charges it with that work and with the backward pass of what it returns."""
+
     found: dict[tuple[str, str, str], _Use] = field(default_factory=dict)
-    claimed: set[Any] = field(default_factory=set)  # autograd nodes
+    claimed: set[Node | None] = field(default_factory=set)  # those that are an earlier use's, or the model's
     hooks: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def __call__(self, operation: str, root: Root, inputs: Sequence[Any], route: str, work: Callable[[], Any]) -> Any:
         frame, _ = users_line()
         key = operation.removesuffix(".default"), f"{frame.f_code.co_filename}:{frame.f_lineno}", route
         use = self.found.setdefault(key, _Use(*key, 2 * root.hidden.numel() * root.width))
-        use.calls, label = use.calls + 1, f"{_LABEL}{list(self.found).index(key)}"
+        use.calls += 1
+        label = f"{_LABEL}{list(self.found).index(key)}"
         with _charged(use, label):
             result = work()
         self.claimed.update(leaf.grad_fn for leaf in nested_leaves(inputs) if isinstance(leaf, Tensor))
         pending = [leaf.grad_fn for leaf in nested_leaves(result) if isinstance(leaf, Tensor)]
         while pending:
-            if (node := pending.pop()) is not None and node not in self.claimed and not hasattr(node, "variable"):
+            node = pending.pop()
+            if node is not None and node not in self.claimed and not hasattr(node, "variable"):  # a leaf has that
                 self.claimed.add(node)
                 self._charge_node(node, use, label)
                 pending += [parent for parent, _ in node.next_functions]
         return result
 
-    def _charge_node(self, node: Any, use: _Use, label: str) -> None:
+    def _charge_node(self, node: Node, use: _Use, label: str) -> None:
         running = self.hooks.enter_context(contextlib.ExitStack())
         self.hooks.enter_context(node.register_prehook(lambda _: running.enter_context(_charged(use, label))))
         self.hooks.enter_context(node.register_hook(lambda *_: running.close()))
@@ -188,122 +310,19 @@ def explain_step(model: nn.Module, step: Callable[[], object]) -> StepExplanatio
 
 
 def _read_trace(events: list[Event], found: Sequence[_Use]) -> None:
-    """Each use's memory, and the GEMMs of built logits, which are PyTorch's own."""
+    """Adds each use's peak memory from the trace, and the GEMMs of built logits, which our own tally does not see."""
     use, end, held = None, 0.0, 0
     for event in events:
         name = event.get("name", "")
         if name.startswith(_LABEL) and event["ts"] >= end:
-            use, end, held = found[int(name.removeprefix(_LABEL))], event["ts"] + event["dur"], 0
+            use = found[int(name.removeprefix(_LABEL))]
+            end, held = event["ts"] + event["dur"], 0
         elif use is None or event["ts"] > end:
             continue
         elif name == "[memory]":
             held += event["args"]["Bytes"]
             use.peak = max(use.peak, held)
         elif name in ("aten::mm", "aten::addmm") and use.route == eager.BUILT:
-            left, right = event["args"]["Input Dims"][name == "aten::addmm" :][:2]
+            shapes = event["args"]["Input Dims"]
+            left, right = shapes[1:3] if name == "aten::addmm" else shapes[:2]
             use.flops += 2 * torch.Size(left).numel() * right[1]
-
-
-def explain(model: nn.Module, step: Any = None, **inputs: Any) -> Explanation | StepExplanation:
-    """Reports what becomes of a model's logits and of shared prefixes. The model need not be compiled.
-
-    With `step`, a function without arguments that runs the model, the loss and the backward pass, it runs that once,
-    and lists each use of the logits with its route, GEMMs and memory. Otherwise it runs `model(**inputs)`, by default
-    on a few token ids, and shows what `selective_log_softmax` would do with the logits.
-    """
-    if callable(step):
-        if inputs:
-            raise ValueError(f"step is given with {', '.join(inputs)}; expected either a step or the model's inputs")
-        return explain_step(language_model(model), step)
-    return explain_forward(model, inputs if step is None else inputs | {"step": step})  # an input of that name
-
-
-def explain_forward(model: nn.Module, inputs: dict[str, Any]) -> Explanation:
-    target = language_model(model)
-    head = head_or_tied(target)
-    assert head is not None
-    base, state, is_given = base_model_of(target), state_within(target), bool(inputs)
-    if not is_given:
-        inputs = {"input_ids": torch.zeros((2, 8), dtype=torch.long, device=next(target.parameters()).device)}
-        inputs |= {"use_cache": False} if takes(base, "use_cache") else {}
-    reporter, options = Collecting(), vars(target)[STATE].options if STATE in vars(target) else ""
-    setting = None if state is None else state.share_prefixes
-    sharer = Sharer(replace(request_for(base, state, inputs), is_strict=False), warns=False)
-    devices = list({parameter.device.index for parameter in target.parameters() if parameter.is_cuda})
-    with (
-        torch.no_grad(),
-        torch.random.fork_rng(devices),
-        intercepting(ForwardPass(target, head, options, reporter, decodes=False)),
-        listening() as outcomes,
-        contextlib.nullcontext() if setting is False else sharer.installed(),
-    ):
-        output = target(**inputs)
-    logits = _logits_in(output)
-    where = " in completion_forward, the TRL drop-in, or with share_prefixes=True" * (setting is None)
-    found = [TURNED_OFF] if setting is False else outcomes
-    sharing = "\n".join(f"Shared prefixes{where}:\n  {each.describe(counted=is_given)}" for each in found)
-    report = Explanation(
-        type(target).__name__, tuple(logits.shape), logits.dtype, 0, None, None, tuple(reporter.reasons), sharing
-    )
-    if not is_plainly_deferred(logits):
-        return report
-    value = recorded(logits)[0]
-    graph = _scoring_graph(value)
-    return replace(report, _hidden_size=value.hidden_size, _before=graph, _after=rewrite(graph))
-
-
-def with_batch(report: Explanation, leading_shape: tuple[int, ...]) -> Explanation:
-    """The graphs do not depend on the batch, so a small one can stand for any."""
-    return replace(report, _shape=(*leading_shape, report._shape[-1]))
-
-
-def _logits_in(output: Any) -> Any:
-    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
-    if isinstance(logits, (tuple, list)):
-        logits = next((part for part in logits if isinstance(part, Tensor) and part.ndim > 1), None)
-    if not isinstance(logits, Tensor):
-        raise ValueError(f"model returned a {type(output).__name__}; expected logits, or an output that holds them")
-    return logits
-
-
-def _scoring_graph(logits: Logits) -> fx.Graph:
-    step = Step(public.selective_log_softmax.overload, Kind.CONSUMER, (Role.LOGITS, *[Role.ROW] * 4, Role.SHARED), None)
-    args = logits.expression(), torch.empty(0), torch.empty(0), None, None, False
-    structure, inputs = flatten(Expression(step, args, False, 0))
-    return to_graph(structure, inputs)
-
-
-def format_graph(graph: fx.Graph) -> str:
-    lines = []
-    for node in graph.nodes:
-        if node.op == "call_function":
-            lines.append(f"{node.name} = {describe_target(node)}({', '.join(map(describe_argument, node.args))})")
-            bodies = [arg.body.graph for arg in node.args if isinstance(getattr(arg, "body", None), Interpreter)]
-            lines += [textwrap.indent(format_graph(body), "    | ") for body in bodies]
-    return "\n".join(lines)
-
-
-def describe_target(node: fx.Node) -> str:
-    target: Any = node.target
-    namespace = "grpo_ops::" if getattr(target, "namespace", None) == "grpo_ops" else ""
-    return namespace + target.__name__.removesuffix(".default")
-
-
-def describe_argument(value: Any) -> str:
-    if isinstance(value, RowMap):
-        return "<below>"
-    if isinstance(value, slice):
-        bounds = value.start, value.stop, *([] if value.step is None else [value.step])
-        return ":".join("" if bound is None else str(bound) for bound in bounds)
-    if isinstance(value, (tuple, list)):
-        return f"[{', '.join(map(describe_argument, value))}]"
-    if isinstance(value, Tensor):
-        return f"<tensor {list(value.shape)}>"
-    return f"{value:.6g}" if isinstance(value, float) else repr(value).removeprefix("torch.")
-
-
-def _size(count: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count / 1024:.1f} KiB"

@@ -1,7 +1,11 @@
-"""Reroutes a head for the length of one forward pass.
+"""Takes over the calls of a model's head for the length of one forward pass.
+
+    with intercepting(ForwardPass(model, model.lm_head, options, reporter)):
+        logits = model(ids).logits  # deferred
 
 Hooks would not do: those on the head are lost when an adapter replaces it, and `model.forward()` skips those on the
-model. So the head is looked up on each call, and is left untouched between calls.
+model. So the head is looked up on each call, gets a detour that runs it under `HeadCapture`, and is left untouched
+between calls.
 """
 
 import contextlib
@@ -27,6 +31,8 @@ from grpo_ops.model.capture import HeadCapture, TiedCapture
 
 @dataclass
 class ForwardPass:
+    """The settings of one call of a model, and what has become of its head so far."""
+
     model: nn.Module
     head: nn.Module  # or the model, if it has none but its embeddings
     options: str
@@ -43,9 +49,11 @@ class ForwardPass:
         return vocabulary_sizes(self.head)
 
     def leaves_ordinary(self, hidden: Tensor) -> bool:
+        """Whether this call of the head computes real logits: in a decoding step, or within a checkpoint."""
         if self.decodes and hidden.ndim == 3 and hidden.shape[1] == 1 and not torch.is_grad_enabled():
             return True
-        if (region := current_region()) is None or region == self.region or not is_checkpoint_hook(region[0]):
+        region = current_region()
+        if region is None or region == self.region or not is_checkpoint_hook(region[0]):
             return False
         # Its second run comes after the forward pass, and must save what the first did.
         self.reporter.report(f"{type(self.model).__name__}.forward", "it calls its head within a checkpoint")
@@ -77,7 +85,7 @@ def intercepting(forward_pass: ForwardPass) -> Iterator[None]:
         yield
 
 
-def _run_tied(current: ForwardPass, hidden: Tensor, gemm: Callable[[], Any]) -> Any:
+def _run_tied(current: ForwardPass, hidden: Tensor, gemm: Callable[[], Tensor]) -> Tensor:
     current.reached_head = True
     if current.leaves_ordinary(hidden):
         return gemm()
@@ -92,13 +100,15 @@ def _run_tied(current: ForwardPass, hidden: Tensor, gemm: Callable[[], Any]) -> 
 
 
 class _Intercepted(Detour):
+    """The detour of a head, and of each quantised layer within it."""
+
     @without_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         current = _current.get()
         hidden = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
         if current is None or hidden is None:
             return self.forward(*args, **kwargs)
-        if current.capture is not None:
+        if current.capture is not None:  # a layer within the running head
             return self._run(current.capture, hidden, args, kwargs)
         if self.module is not current.head:
             return self.forward(*args, **kwargs)
@@ -106,8 +116,8 @@ class _Intercepted(Detour):
         current.reached_head = True
         if current.leaves_ordinary(hidden):
             return self.forward(*args, **kwargs)
-        widths, distributed = current.widths, dtensors_of(self.module)
-        capture = current.capture = HeadCapture(hidden, widths, current.options, current.reporter, distributed)
+        capture = HeadCapture(hidden, current.widths, current.options, current.reporter, dtensors_of(self.module))
+        current.capture = capture
         try:
             with without_zero_linear(), capture:
                 logits = self._run(capture, hidden, args, kwargs)
@@ -127,5 +137,5 @@ class _Intercepted(Detour):
 
 
 def _is_deferred(logits: Tensor, capture: HeadCapture) -> bool:
-    """Wide logits count too: whichever operation of the head materialised them has reported that already."""
+    """Also true for wide logits that the head has built, since the operation that built them has warned already."""
     return isinstance(unplaced(logits), DeferredLogits) or capture.captured[-1].shape[-1] > capture.hidden_size

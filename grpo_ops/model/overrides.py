@@ -1,4 +1,18 @@
-"""The `forward` and `generate` that a compiled model gets as instance attributes."""
+"""The `forward` and `generate` that a compiled model gets, as attributes of the instance.
+
+Trainers check a model's class and save its `state_dict`, so we neither wrap nor subclass it. `install` sets:
+
+    _grpo_ops    the settings, a `State`
+    forward      runs the original with its head intercepted and, if asked, its prefixes shared
+    generate     runs the original with real logits
+
+An `Override` acts as a bound method. A real one would not survive pickling, and a closure would make a copy of the
+model run the original's weights. Three more attributes guard against what others do to a model. The module's call still
+defers if a kernel library replaces `forward`, `__reduce_ex__` gives each copy its own overrides, and `nn.DataParallel`
+gets a clear error.
+
+Pickles name `State`, `Override`, `forward`, `generate` and `rebuild`, and hold their attributes: see `_stored.py`.
+"""
 
 import contextlib
 import copy
@@ -27,15 +41,16 @@ from grpo_ops.sharing.trunk import base_model_of
 
 STATE = "_grpo_ops"
 _compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_generating: ContextVar[tuple[nn.Module | None, ...]] = ContextVar("grpo_ops_generating", default=())  # their heads
+# The heads of the models whose `generate` is running.
+_generating: ContextVar[tuple[nn.Module | None, ...]] = ContextVar("grpo_ops_generating", default=())
 
 
 @dataclass
 class State:
-    """Lives on the model, so that a copy of the model has its own."""
+    """A compiled model's settings. They live on the model, so that a copy has its own."""
 
-    previous: dict[str, Any]  # the instance attributes that were overridden; None where there was none
-    policy: Reporter = field(default_factory=Reporter)  # pickles hold these names
+    previous: dict[str, Callable[..., Any] | None]  # the instance attributes that were overridden, if any
+    policy: Reporter = field(default_factory=Reporter)
     options: str = ""
     enabled: bool = True
     compiled_blocks: list[nn.Module] = field(default_factory=list)
@@ -44,12 +59,15 @@ class State:
 
 @without_dynamo
 def original(model: nn.Module, name: str) -> Callable[..., Any]:
+    """The method as it was before `compile`."""
     state = vars(model).get(STATE)
-    return (state and state.previous.get(name)) or getattr(type(model), name).__get__(model)
+    previous = None if state is None else state.previous.get(name)
+    return previous or getattr(type(model), name).__get__(model)
 
 
 @without_dynamo
 def _enter_forward(model: nn.Module, stack: contextlib.ExitStack) -> ForwardPass | None:
+    """Intercepts the head, unless the model is uncompiled, is generating, or has its head intercepted already."""
     state = vars(model).get(STATE)
     if state is None or not state.enabled:
         return None
@@ -65,15 +83,21 @@ def _enter_forward(model: nn.Module, stack: contextlib.ExitStack) -> ForwardPass
 
 @without_dynamo
 def _enter_sharing(
-    model: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any, stack: contextlib.ExitStack
+    model: nn.Module,
+    inner: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    stack: contextlib.ExitStack,
 ) -> Handler:
-    """Returns what runs `inner`. A trunk within the model is shared when the model calls it."""
-    if not (state := vars(model)[STATE]).share_prefixes:
+    """Installs a `Sharer` if share_prefixes is True, and returns the handler that runs `inner`."""
+    state = vars(model)[STATE]
+    if not state.share_prefixes:
         return pass_on
     sharer = Sharer(request_for(base_model_of(model), state, by_name(model, args, kwargs)))
-    if is_handled(sharer.trunks[0]):
+    if is_handled(sharer.trunks[0]):  # the caller, such as completion_forward, is sharing already
         return pass_on
     stack.enter_context(sharer.installed())
+    # If the model is its own trunk, its `forward` is under way, too late for the handler that was just installed.
     is_own_trunk = sharer.trunks == [model] and inner != original(model, CALL_METHOD)
     return functools.partial(sharer.run, model) if is_own_trunk else pass_on
 
@@ -87,6 +111,7 @@ def request_for(model: nn.Module, state: State | None, inputs: dict[str, Any]) -
 
 
 def state_within(model: nn.Module) -> State | None:
+    """The settings of the first compiled model within `model`."""
     states = (vars(module).get(STATE) for module in model.modules())
     return next((state for state in states if state is not None and state.enabled), None)
 
@@ -103,11 +128,10 @@ def forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs
 
 
 @without_dynamo
-def _report_skipped_head(forward_pass: ForwardPass, output: Any) -> None:
-    name, fields = (
-        type(forward_pass.model).__name__,
-        output if isinstance(output, dict) else getattr(output, "__dict__", {}),
-    )
+def _report_skipped_head(forward_pass: ForwardPass, output: object) -> None:
+    """Warns if a forward pass has made logits or a loss without calling its head."""
+    name = type(forward_pass.model).__name__
+    fields = output if isinstance(output, dict) else getattr(output, "__dict__", {})
     first = output[0] if isinstance(output, (tuple, list)) and output else output
     is_wide = isinstance(first, Tensor) and not forward_pass.widths.isdisjoint(first.shape[-1:])
     if is_wide or isinstance(fields.get("logits", getattr(output, "logits", None)), Tensor):
@@ -116,18 +140,17 @@ def _report_skipped_head(forward_pass: ForwardPass, output: Any) -> None:
         forward_pass.reporter.report_bypass(name)
 
 
-def _is_loss_or_hidden(output: Any, forward_pass: ForwardPass) -> bool:
-    """A trainer that gets hidden states to train on applies the head itself."""
+def _is_loss_or_hidden(output: object, forward_pass: ForwardPass) -> bool:
+    """Hidden states with a gradient count, since a trainer that asks for them applies the head itself."""
     if not isinstance(output, Tensor):
         return False
-    return output.ndim == 0 or (
-        output.requires_grad and output.shape[-1] == getattr(forward_pass.head, "in_features", 0)
-    )
+    hidden_size = getattr(forward_pass.head, "in_features", 0)
+    return output.ndim == 0 or (output.requires_grad and output.shape[-1] == hidden_size)
 
 
 @untraced
 def generate(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Decoding needs the logits themselves, and runs exactly the code that it ran before."""
+    """Runs the original with no head intercepted, since decoding needs the logits themselves."""
     state = vars(model).get(STATE)
     with contextlib.ExitStack() as stack:
         stack.callback(_generating.reset, _generating.set((*_generating.get(), head_or_tied(model))))
@@ -148,34 +171,39 @@ def is_overridden(model: nn.Module) -> bool:
 
 
 def reinstall(model: nn.Module) -> None:
-    """Goes around a `forward` that has replaced ours. That may call ours in turn, which then does nothing more."""
+    """Wraps a `forward` that has replaced ours. If that calls ours in turn, the inner one passes the call through."""
     if not isinstance(current := vars(model).get("forward"), Override):
         vars(model)["forward"] = Override(model, forward, replaced=current)
 
 
 def remove(model: nn.Module) -> None:
-    """If something has since wrapped the overrides, they stay, and pass calls through."""
+    """Takes the overrides off. If something has since wrapped them, they stay, and pass calls through."""
     if isinstance(current := vars(model).get("forward"), Override) and current.replaced is not None:
         vars(model)["forward"] = current.replaced
     if not all(isinstance(vars(model).get(name), Override) for name in vars(model)[STATE].previous):
         return
     for name, previous in vars(model).pop(STATE).previous.items():
         del vars(model)[name]
-        vars(model).update({} if previous is None else {name: previous})
+        if previous is not None:
+            vars(model)[name] = previous
     for name in _UNSTORED:
         vars(model).pop(name, None)
 
 
-def _report_fused_head(arguments: list[Any]) -> None:
-    """An adapter's wrapper may call a replaced `forward` directly, and then no override runs."""
+def _report_fused_head(arguments: list[object]) -> None:
+    """Warns if a kernel is given a compiled head's weight.
+
+    `_report_skipped_head` can miss that: an adapter's wrapper may call a replaced `forward`, and then no override runs.
+    """
     for model in list(_compiled):
-        state, weight = vars(model).get(STATE), getattr(find_head(model), "weight", None)
+        state = vars(model).get(STATE)
+        weight = getattr(find_head(model), "weight", None)
         if state is not None and state.enabled and weight is not None and any(each is weight for each in arguments):
             state.policy.report_bypass(type(model).__name__)
 
 
 def _guard(model: nn.Module) -> None:
-    """For a compiled model, and each copy of it."""
+    """Sets the attributes that pickles leave out, on a compiled model or a copy of one."""
     _compiled.add(model)
     adapters.install(_report_fused_head)
     vars(model).update({name: Override(model, function, name) for name, function in _GUARDS.items()})
@@ -183,7 +211,7 @@ def _guard(model: nn.Module) -> None:
 
 
 def _reduce(model: nn.Module, inner: Callable[..., Any], protocol: int) -> tuple[Any, ...]:
-    """A shallow copy would keep the original's overrides, and so run the original. `rebuild` gives it its own."""
+    """Stores the overrides unbound, for `rebuild`. A shallow copy would otherwise keep running the original model."""
     reduced = inner(protocol)
     if len(reduced) < 3 or not isinstance(reduced[2], dict):  # the class's own format
         return reduced
@@ -200,6 +228,7 @@ def _reduce(model: nn.Module, inner: Callable[..., Any], protocol: int) -> tuple
 
 
 def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], unbound: tuple["Override", ...]) -> nn.Module:
+    """Creates the copied or unpickled model, and binds its overrides to it."""
     model = create(*arguments)
     for override in unbound:
         override.__self__ = model
@@ -209,7 +238,7 @@ def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], unboun
 
 @untraced
 def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Kernel libraries replace an instance's `forward`, ours included."""
+    """Stands in for the module's call, and defers there if a kernel library has replaced our `forward`."""
     inner = original(model, CALL_METHOD)
     if is_overridden(model):
         return inner(*args, **kwargs)
@@ -230,12 +259,17 @@ _UNSTORED = (*_GUARDS, CALL_METHOD)
 
 
 class Override:
-    """Acts as a bound method, whose `__func__` accelerate wraps. Unlike a real one, it survives pickling."""
+    """Acts as a method of `model` that calls `function(model, inner, ...)`, where `inner` is the method it replaces.
+
+    It has a bound method's attributes, since accelerate wraps `__func__` and transformers reads the signature.
+    """
 
     replaced: Any = None  # somebody's later `forward`, which this one calls in place of the original
 
     def __init__(self, model: Any, function: Callable[..., Any], name: str | None = None, replaced: Any = None) -> None:
-        self.__self__, self._function, self.__name__ = model, function, name or function.__name__
+        self.__self__ = model
+        self.__name__ = name or function.__name__
+        self._function = function
         self.replaced = replaced
 
     @without_dynamo
@@ -276,7 +310,7 @@ class Override:
             return self._unbound(own.__get__)
         return self.__func__
 
-    def _unbound(self, inner_of: Callable[[nn.Module], Any]) -> Callable[..., Any]:
+    def _unbound(self, inner_of: Callable[[nn.Module], Callable[..., Any]]) -> Callable[..., Any]:
         function, signature = self._function, self.__signature__
 
         def unbound(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

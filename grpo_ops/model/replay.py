@@ -47,7 +47,7 @@ def is_known_code(callables: Iterable[object]) -> bool:
 
 
 def can_run_again(layer: nn.Module) -> bool:
-    """Whether it runs only known code, which a copy of it can run too. A child could be anything, such as dropout."""
+    """Whether a copy of the layer can run later, with only known code. A child could be anything, such as dropout."""
     forward = undetoured(layer.forward)
     if next(layer.children(), None) is not None or not _is_bound(forward, layer):
         return False
@@ -56,7 +56,7 @@ def can_run_again(layer: nn.Module) -> bool:
 
 
 class Replay:
-    """A layer's `forward` as it is now, without its hooks, which have run. It takes rows, and then `trainable`."""
+    """A layer's `forward`, frozen as it is, without its hooks, which have run. It takes rows, and then `trainable`."""
 
     def __init__(self, layer: nn.Module, hidden: Tensor) -> None:
         self._layer, self._ndim = _shallow_copy(layer), hidden.ndim

@@ -38,7 +38,7 @@ from grpo_ops.sharing.tree import Tree, take
 
 _Context = Callable[[], contextlib.AbstractContextManager[None]]
 _Attend = Callable[..., Any]  # one of transformers' attention functions
-_Bound = TypeVar("_Bound", int, Tensor)
+Bound = TypeVar("Bound", int, Tensor)
 
 # These options change the scores in ways that the op cannot. So may any tensor but the positions.
 _BEYOND_THE_OP = "dropout", "softcap", "s_aux", "position_bias"
@@ -271,7 +271,7 @@ class Boxes:
         self.results = torch.cat(firsts)[order.argsort()[rows]] + depths  # each token's place among the queries
 
 
-def _rank(start: _Bound, end: _Bound, width: int) -> _Bound:
+def _rank(start: Bound, end: Bound, width: int) -> Bound:
     """A sort key that puts segments with similar bounds side by side."""
     return start // _NEAR * (width + 1) + end
 

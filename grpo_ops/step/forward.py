@@ -1,6 +1,11 @@
-"""`completion_forward`.
+"""`completion_forward`, which runs a model on prompts and completions and returns the logits that predict the latter.
 
-A reentrant checkpoint gives its block's adapters no gradient unless the block's input needs one.
+Trainers pad prompts on the left and completions on the right. Run like that, a row's results can depend on its padding,
+through its positions or a recurrent state. So the rows are moved to the left (`layout.py`), run with deferred logits
+and shared prefixes, and their outputs are moved back.
+
+It also removes a trap of LoRA with reentrant checkpoints. Those give a block's adapters no gradient unless the block's
+input needs one, and frozen embeddings give an input that does not. `gradients_through_checkpoints` makes it need one.
 """
 
 import contextlib
@@ -33,6 +38,8 @@ from grpo_ops.sharing.sharer import PlannedTree, Sharer
 from grpo_ops.sharing.trunk import base_model_of
 from grpo_ops.step.layout import Layout
 
+_EMBEDDINGS = (nn.Embedding, nn.Conv2d, nn.Conv3d)  # of tokens, and of image patches
+# Each input that the caller must not pass on, and what to give instead.
 _REFUSED_INPUTS = {
     "input_ids": "prompt_ids and completion_ids",
     "attention_mask": "prompt_attention_mask and completion_attention_mask",
@@ -92,10 +99,12 @@ def shares_prefixes(model: nn.Module) -> bool:
 
 
 def forward_in_layout(
-    model: nn.Module, input_ids: Tensor, layout: Layout, model_inputs: dict[str, Any], align: Collection[Any] = ()
+    model: nn.Module, input_ids: Tensor, layout: Layout, model_inputs: dict[str, Any], align: Collection[str | int] = ()
 ) -> Any:
+    """`completion_forward` without its checks, for `[B, P + T]` ids whose layout the caller has made."""
     inner = policy_within(model)
-    base, state = base_model_of(inner), state_within(inner)  # PEFT's forward takes anything
+    base, state = base_model_of(inner), state_within(inner)
+    # PEFT's forward takes anything, so the signature that counts is that of the model within it.
     called = base if unwrapped(model) is inner else unwrapped(model)
     parameters = inspect.signature(type(called).forward).parameters
     takes_any = hasattr(base, "config") and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -107,9 +116,8 @@ def forward_in_layout(
     is_required = "attention_mask" in parameters and parameters["attention_mask"].default is inspect.Parameter.empty
     if ("attention_mask" in parameters or takes_any) and (is_required or _needs_mask(base, inputs, input_ids.device)):
         inputs["attention_mask"] = layout.attention_mask
-    by_name = "input_ids" in parameters or [each.kind for each in parameters.values()][1:] == [
-        inspect.Parameter.VAR_KEYWORD
-    ]
+    takes_only_keywords = [each.kind for each in parameters.values()][1:] == [inspect.Parameter.VAR_KEYWORD]
+    by_name = "input_ids" in parameters or takes_only_keywords
     sharing = _sharing(base, state, layout, input_ids, inputs)
     with _deferring(inner, state), gradients_through_checkpoints(base), sharing:
         output = model(input_ids=input_ids, **inputs) if by_name else model(input_ids, **inputs)
@@ -138,7 +146,7 @@ def _check_inputs(model_inputs: dict[str, Any]) -> None:
 
 
 def _check_token_types(model_inputs: dict[str, Any], prompt_ids: Tensor, completion_ids: Tensor) -> None:
-    """Types that do not mark the images mark a prefix that looks ahead, which a completion of type 0 would join."""
+    """Refuses types that are 0 on images too. Type 0 then marks a prefix that looks ahead, as the completion would."""
     types = model_inputs.get("token_type_ids")
     is_continued = isinstance(types, Tensor) and types.shape == prompt_ids.shape and completion_ids.numel() > 0
     if is_continued and model_inputs.get("pixel_values") is not None and not model_inputs["token_type_ids"].any():
@@ -157,7 +165,7 @@ def _mask_for(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
 
 
 def _needs_mask(model: nn.Module, inputs: dict[str, Any], device: torch.device) -> bool:
-    """Without a mask, attention takes its fastest kernel. Padding on the right is invisible to causal attention."""
+    """Whether to pass the mask. Causal attention never sees padding on the right, and is fastest without one."""
     # Up to torch 2.13, grouped heads without a mask or flash fall to the math kernel, which builds all scores.
     if device.type == "cuda" and not has_flash(device, autocast_dtype(device) or getattr(model, "dtype", None)):
         return True
@@ -181,7 +189,7 @@ def _sharing(
 
 
 def _deferring(model: nn.Module, state: State | None) -> contextlib.AbstractContextManager[None]:
-    """A compiled model defers by itself, unless a wrapper goes around both its `forward` and its call."""
+    """Intercepts the head, unless the model is compiled and its own `forward` will do that."""
     head = head_or_tied(model)
     if head is None or (state is not None and any(map(is_overridden, model.modules()))):
         return contextlib.nullcontext()
@@ -189,52 +197,62 @@ def _deferring(model: nn.Module, state: State | None) -> contextlib.AbstractCont
     return intercepting(ForwardPass(model, head, *settings))
 
 
-def _aligned(output: Any, layout: Layout, others: Collection[Any]) -> Any:
+def _aligned(output: Any, layout: Layout, others: Collection[str | int]) -> Any:
     """`output` with its logits, and the fields named in `others`, at the positions that predict the completions."""
     is_tuple = type(output) in (tuple, list)
 
-    def field(name: Any) -> Any:
+    def field(name: str | int) -> Any:
         if is_tuple:
             return output[name] if isinstance(name, int) and -len(output) <= name < len(output) else None
         return output.get(name) if isinstance(output, MutableMapping) else getattr(output, str(name), None)
 
-    first = (
-        next((at for at, each in enumerate(output) if getattr(each, "ndim", 0) == 3), None) if is_tuple else "logits"
-    )
-    if not isinstance(field(first), Tensor):
+    first: str | int | None = "logits"
+    if is_tuple:
+        first = next((at for at, each in enumerate(output) if getattr(each, "ndim", 0) == 3), None)
+    if first is None or not isinstance(field(first), Tensor):
         raise TypeError(f"model returned a {type(output).__name__}; expected the logits, or an output with `logits`")
     if missing := [name for name in others if field(name) is None]:
         raise ValueError(f"align holds {missing}; expected names, or positions in a tuple, that the model's output has")
     fields = {name: map_nested(field(name), functools.partial(layout.completions, name=name)) for name in others}
     fields[first] = layout.completions(field(first), "logits")
-    if hasattr(output, "_replace"):
+    return _with_fields(output, fields)
+
+
+def _with_fields(output: Any, fields: dict[Any, object]) -> Any:
+    if hasattr(output, "_replace"):  # a named tuple
         return output._replace(**fields)
-    result = list(output) if is_tuple else output if isinstance(output, MutableMapping) else copy.copy(output)
+    if type(output) in (tuple, list):
+        items = list(output)
+        for at, value in fields.items():
+            items[at] = value
+        return type(output)(items)
+    if isinstance(output, MutableMapping):
+        for name, value in fields.items():
+            output[name] = value  # transformers' outputs refuse `update`
+        return output
+    output = copy.copy(output)
     for name, value in fields.items():
-        if isinstance(result, (list, MutableMapping)):
-            result[name] = value
-        else:
-            object.__setattr__(result, name, value)  # it may be a frozen dataclass
-    return type(output)(result) if is_tuple else result
-
-
-_EMBEDDINGS = (nn.Embedding, nn.Conv2d, nn.Conv3d)  # of tokens, and of image patches
+        object.__setattr__(output, name, value)  # it may be a frozen dataclass
+    return output
 
 
 @contextlib.contextmanager
 def gradients_through_checkpoints(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for embedding in _frozen_embeddings_before_adapters(model) if torch.is_grad_enabled() else ():
-            stack.enter_context(embedding.register_forward_hook(_require_grad))
+        if torch.is_grad_enabled():
+            for embedding in _frozen_embeddings_before_adapters(model):
+                stack.enter_context(embedding.register_forward_hook(_require_grad))
         yield
 
 
 def _frozen_embeddings_before_adapters(model: nn.Module) -> Iterator[nn.Module]:
-    """Leaves out those of a tower in which nothing trains, or backward would run through it for nothing."""
+    """Frozen embeddings in a checkpointed tower that trains. Backward need not run through a wholly frozen tower."""
     parents = module_parents(model)
     checkpointed = [module for module in parents if vars(module).get("gradient_checkpointing") and module.training]
     towers = {parent for module in checkpointed for parent in _lineage(module, parents)}
-    for module in parents if towers else ():
+    if not towers:
+        return
+    for module in parents:
         if isinstance(module, _EMBEDDINGS) and not _trains(module):
             tower = next(parent for parent in _lineage(module, parents) if parent in towers)
             if _trains(tower):
@@ -242,7 +260,7 @@ def _frozen_embeddings_before_adapters(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _lineage(module: nn.Module | None, parents: dict[nn.Module, nn.Module | None]) -> Iterator[nn.Module]:
-    """From the module itself up to the model."""
+    """The module and its ancestors, up to the model."""
     while module is not None:
         yield module
         module = parents[module]
@@ -252,7 +270,7 @@ def _trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _require_grad(module: nn.Module, args: Any, output: Any) -> Any:
+def _require_grad(module: nn.Module, args: object, output: object) -> object:
     if isinstance(output, Tensor) and torch.is_grad_enabled() and not output.requires_grad:
         return output.detach().requires_grad_().clone()  # models write images into it, which a leaf forbids
     return output

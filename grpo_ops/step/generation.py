@@ -1,8 +1,12 @@
-"""`generation_mode`."""
+"""`generation_mode`, which switches a model from training to sampling and back.
+
+In training mode, dropout changes the samples, and gradient checkpointing turns transformers' cache off. Calling
+`model.train()` afterwards would not undo the switch, since it also wakes modules that the user keeps in eval mode.
+"""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -35,12 +39,12 @@ def _restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
             module.training = training
 
 
-def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: bool) -> None:
+def _set(stack: contextlib.ExitStack, owner: object, name: str, value: bool) -> None:
     stack.callback(_restore, owner, name, vars(owner).get(name, _ABSENT))
     vars(owner)[name] = value
 
 
-def _restore(owner: Any, name: str, value: Any) -> None:
+def _restore(owner: object, name: str, value: object) -> None:
     if value is _ABSENT:
         vars(owner).pop(name, None)
     else:

@@ -1,4 +1,12 @@
-"""Where a batch's tokens go in the model's inputs: each row's to its left, and every per-token input with them."""
+"""Moves each row's tokens to the left, so that the model sees padding only at the end of a row.
+
+    prompt     completion        the model's input     columns that predict the completion
+    _ _ a b    x y _             a b x y _             1 2
+    _ c d e    z w _             c d e z w             2 3
+
+A causal model then gives each row the results that it has alone, and the batch is only as wide as its longest row.
+Every other input with an entry for each token moves in the same way, and `Layout.completions` moves outputs back.
+"""
 
 import re
 from dataclasses import dataclass
@@ -21,10 +29,10 @@ class Layout:
     live: Tensor  # [B, width] bool
     predictors: Tensor  # [B, T]: the position, in the flattened inputs, whose logits predict each completion token
     prompt_width: int
-    moves: bool = True
-    shares: bool = False
-    tree: Tree | None = None  # of the ids, if they move
-    closes_gap: bool = False  # in a completion
+    moves: bool = True  # False if the batch stays as it is
+    shares: bool = False  # whether prefixes are to be shared
+    tree: Tree | None = None  # of the moved ids
+    closes_gap: bool = False  # whether a completion has padding between its tokens
 
     @classmethod
     def of(
@@ -36,17 +44,21 @@ class Layout:
         always_moves: bool = True,
         ids: Tensor | None = None,
     ) -> "Layout":
-        """As wide as the longest row, rounded up to `multiple` where the batch has that many columns.
+        """Lays out a batch, with one wait for the device.
 
-        Without `always_moves`, a batch in which some token is predicted from padding stays as it is. With the
-        `[B, P + T]` `ids`, the layout has their tree.
+        Args:
+            multiple: The width is the longest row's, rounded up to this as far as the batch has columns.
+            always_moves: If False, a batch in which some token is predicted from padding stays as it is.
+            ids: `[B, P + T]`. If they are given, the layout has their tree, for sharing.
         """
-        mask, prompt_width = torch.cat([prompt_mask, completion_mask], dim=1), prompt_mask.shape[1]
+        mask = torch.cat([prompt_mask, completion_mask], dim=1)
+        prompt_width, shares = prompt_mask.shape[1], ids is not None
         live = mask != 0
-        lengths, unprompted = live.sum(1), live[:, prompt_width:].any(1) & ~live[:, :prompt_width].any(1)
+        lengths = live.sum(1)
+        unprompted = live[:, prompt_width:].any(1) & ~live[:, :prompt_width].any(1)
         not_binary = live & (mask != 1)
         counts = live.cumsum(1)
-        gaps = (live[:, 1:] > live[:, :-1]) & (counts[:, :-1] > 0)  # their last columns
+        gaps = (live[:, 1:] > live[:, :-1]) & (counts[:, :-1] > 0)  # the last column of each gap
         gaps = gaps[:, prompt_width:] if always_moves else gaps
         facts = (lengths.max(), unprompted.any(), gaps.any(), not_binary.any(), not_binary[:, :prompt_width].any())
         source = torch.argsort(~live, dim=1, stable=True)
@@ -59,17 +71,18 @@ class Layout:
         if (lacks_prompt or has_gap) and not always_moves:
             columns = torch.arange(mask.numel(), device=mask.device).view(mask.shape)
             predictors = columns[:, prompt_width - 1 : -1]
-            return cls(columns % mask.shape[1], live, predictors, prompt_width, moves=False, shares=ids is not None)
+            return cls(columns % mask.shape[1], live, predictors, prompt_width, moves=False, shares=shares)
         if lacks_prompt:
             row = int(unprompted.nonzero()[0])
             raise ValueError(f"prompt_attention_mask is all 0 in row {row}; expected a token to predict the next from")
 
         width = max(longest, 2)  # a single column would be taken for a decoding step
         width = min(width + -width % multiple, mask.shape[1])
-        source, tree = source[:, :width], None if ids is None else Tree(found, on_host, width)
+        source = source[:, :width]
+        tree = Tree(found, on_host, width) if shares else None
         predictors = (counts[:, prompt_width - 1 : -1] - 1).clamp(min=0)
         predictors = predictors + width * torch.arange(len(mask), device=mask.device)[:, None]
-        live, shares = live.gather(1, source), ids is not None
+        live = live.gather(1, source)
         return cls(source, live, predictors, prompt_width, shares=shares, tree=tree, closes_gap=bool(has_gap))
 
     @property
@@ -77,16 +90,18 @@ class Layout:
         return self.live.long()
 
     def inputs(self, input_ids: Tensor, others: dict[str, Any]) -> dict[str, Any]:
-        """What the model is given, from `[B, P + T]` ids and the caller's other inputs."""
+        """The model's inputs, from `[B, P + T]` ids and the caller's other inputs."""
         return {"input_ids": self._move(input_ids), **{name: self._move_input(name, others[name]) for name in others}}
 
-    def completions(self, values: Any, name: Any) -> Tensor:
-        """`[B, T, ...]`, from an output of the model for `inputs`."""
-        (rows, width), shape = self.live.shape, tuple(getattr(values, "shape", ()))
+    def completions(self, values: Tensor, name: str | int) -> Tensor:
+        """Picks `[B, T, ...]`, the positions that predict the completions, from one of the model's outputs."""
+        rows, width = self.live.shape
+        shape = tuple(getattr(values, "shape", ()))
         expected = f"[{rows}, {width}, {'V' if name == 'logits' else '...'}]"
         if len(shape) < 2 or shape[0] != rows or shape[1] < width or (name == "logits" and len(shape) != 3):
             raise ValueError(f"model returned {name} of shape {shape}; expected {expected}")
-        positions, soft_prompt = self.predictors.to(values.device), shape[1] - width
+        positions = self.predictors.to(values.device)
+        soft_prompt = shape[1] - width  # tokens that the model has put in front, as in prompt tuning
         return values[positions // width, positions % width + soft_prompt]
 
     def _move(self, values: Tensor, padding: int = 0) -> Tensor:
@@ -121,7 +136,7 @@ class Layout:
 
 
 def _continue(name: str, prompt_values: Tensor, count: int) -> Tensor:
-    """What `generate()` gives the tokens after the prompt."""
+    """Extends a prompt's per-token input by `count` tokens, as `generate()` would."""
     if name == "position_ids":
         return prompt_values.amax(1, keepdim=True) + torch.arange(1, count + 1, device=prompt_values.device)
     last = prompt_values[:, -1:].expand(-1, count, *prompt_values.shape[2:])
