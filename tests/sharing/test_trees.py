@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 import grpo_ops
 from grpo_ops.sharing.attention import Boxes
+from grpo_ops.sharing.running import listening
 from grpo_ops.sharing.tree import Tree, overlaps
 from tests.observe import cpu_work
 from tests.sharing.groups import build, grouped_rows
@@ -75,11 +76,12 @@ class _Waits(TorchFunctionMode):
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"])
 def test_sharing_adds_no_wait_for_the_device(model_type):
     (model, _), batch, counts = build(model_type), grouped_rows().batch(), {}
-    for share in (False, None, None):
-        with _Waits() as waits:
+    for share in (False, True, True):  # by default, `_Waits` is custom code and turns sharing off
+        with _Waits() as waits, listening() as outcomes:
             grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=share), **batch)
         counts[share] = waits.count
-    assert 0 < counts[None] <= counts[False]
+    assert outcomes[-1].form != "plain"
+    assert 0 < counts[True] <= counts[False]
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
