@@ -1,8 +1,15 @@
-"""Puts deferred logits into the autograd graph, although gradients go around them.
+"""Puts deferred logits into the autograd graph, although their gradient is never computed.
 
-DDP and FSDP find parameters through the model's outputs and hang their hooks there. So each deferred tensor has a
-node that leads to everything it was made from, and whatever uses the tensor depends on that node through a handle,
-an empty tensor. The node runs in the backward pass, usually with no gradient at all.
+An op sends its gradient straight to the hidden states and the head. But DDP and FSDP find parameters by walking the
+graph from the model's outputs, and hang their hooks on those outputs. So the logits need a node that leads to all that
+they were made from, and that node must run in the backward pass. Three things arrange that:
+
+- The *link* is that node, the `grad_fn` of a deferred tensor. It usually runs with a gradient of None.
+- A *handle* is an empty tensor that comes out of the same node. Whatever depends on the handle makes the node run.
+- The *anchor* makes a consumer's result depend on the handles of its logits.
+
+    hidden, weight --> op ------------------> anchor --> log-probs    (the gradient flows back this way)
+    hidden, weight --> link --> handle -----> anchor                  (and this way carries None)
 """
 
 from typing import Any
@@ -17,19 +24,8 @@ from grpo_ops.logits.passes.graph import Expression, Structure, flatten
 from grpo_ops.logits.passes.rewrite import program_for
 
 
-def pass_through(tensor: Tensor, node: Any) -> Tensor:
-    """A handle for `node`, a wrapper's `PASS_THROUGH_NODES`, which `tensor` came out of."""
-    node.set_materialize_grads(False)  # or it would be handed zeros the size of the logits
-    return Handle.apply(tensor)
-
-
-def is_link(node: Any) -> bool:
-    """A saved tensor that hooks have detached comes back with its old node."""
-    return node.name() == f"{_Link.__name__}Backward"
-
-
 def link(tensor: Tensor, expression: Expression, handles: list[Tensor]) -> Tensor:
-    """Gives `tensor` its node, in place, and returns its handle."""
+    """Gives `tensor` a node that leads to the inputs of `expression` and to `handles`. Returns its own handle."""
     structure, inputs = flatten(expression)
     handle = _Link.apply(tensor, structure, len(inputs), *inputs, *handles)[1]
     if handle.grad_fn is not None and is_distributed():
@@ -38,30 +34,44 @@ def link(tensor: Tensor, expression: Expression, handles: list[Tensor]) -> Tenso
 
 
 def link_to_real(tensor: Tensor, real: Tensor) -> Tensor:
-    """`link`, for logits that have been materialised."""
+    """Gives `tensor` a node that passes any gradient to `real`, its materialised form. Returns its handle."""
     return _RealLink.apply(tensor, real)[1]
 
 
 def anchor(tensor: Any, handles: list[Tensor]) -> Any:
-    """A view of `tensor` whose backward pass also runs the handles' nodes."""
+    """A view of `tensor` whose backward pass also runs the handles' nodes. Without a gradient, `tensor` itself."""
     tracked = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
     return _Anchor.apply(tensor, *handles) if tracked and handles else tensor
+
+
+def pass_through(tensor: Tensor, node: Any) -> Tensor:
+    """Returns a handle for `node`, one of a wrapper's `PASS_THROUGH_NODES`, which `tensor` came out of."""
+    node.set_materialize_grads(False)  # or it would be handed zeros the size of the logits
+    return _Handle.apply(tensor)
+
+
+def is_link(node: Any) -> bool:
+    """A saved tensor that hooks have detached comes back with its old link as its node."""
+    return node.name() == f"{_Link.__name__}Backward"
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, structure: Structure, count: int, *inputs: Any) -> tuple[Tensor, Tensor]:
-        ctx.mark_dirty(tensor)
+        """The first `count` of `inputs` are the expression's, and the rest are handles."""
+        ctx.mark_dirty(tensor)  # so that this very object gets the node
         save(ctx, [structure, *inputs[:count]])
         return tensor, torch.empty(0, device=tensor.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs_gradient = ctx.needs_input_grad[3:]
         found = {}
         if gradient is not None:
-            # `Function.apply` and `backward(gradient)` bypass the recorder, and send the full gradient here.
+            # `Function.apply` and `logits.backward(gradient)` go around the rules, and send a full gradient here.
+            # The logits are then computed again, to pass it on.
             structure, *inputs = restore(ctx)
-            wanted = [number for number in range(len(inputs)) if ctx.needs_input_grad[3 + number]]
+            wanted = [number for number in range(len(inputs)) if needs_gradient[number]]
             inputs = [value.detach() if isinstance(value, Tensor) else value for value in inputs]
             leaves = [inputs[number].requires_grad_() for number in wanted]
             with without_autocast(leaves[0].device):
@@ -70,7 +80,7 @@ class _Link(torch.autograd.Function):
                 if logits.requires_grad:
                     gradients = torch.autograd.grad(logits, leaves, gradient.to(logits.device), allow_unused=True)
                     found = dict(zip(wanted, gradients, strict=True))
-        return None, None, None, *(found.get(number) for number in range(len(ctx.needs_input_grad) - 3))
+        return None, None, None, *(found.get(number) for number in range(len(needs_gradient)))
 
 
 class _RealLink(torch.autograd.Function):
@@ -96,9 +106,7 @@ class _Anchor(torch.autograd.Function):
         return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-class Handle(torch.autograd.Function):
-    """A handle for the node that somebody else gave to `tensor`."""
-
+class _Handle(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)

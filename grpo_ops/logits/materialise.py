@@ -1,16 +1,27 @@
-"""Computes deferred logits in full, for an operation that needs their values.
+"""Handles the calls that no rule can: those that need the logits' values, or their gradient.
 
-The gradient of the logits themselves. It exists only if every use of them went through the materialised tensor.
+`call_materialised` builds as little as it safely can. `logits[0].sort(0)` computes one sequence and drops it again,
+while `logits[0].numpy()` builds the whole batch for good, since a write to that array must show in `logits`.
+
+`Function.apply` does not go through `__torch_function__`. So an autograd function is noticed only at the next call,
+by the node that it has left on the tensor. `follow_autograd_functions` then makes sure that its backward runs:
+
+    logits = ReverseGradient.apply(logits)
+    logits.logsumexp(-1)  # an op would send its gradient straight to the head, and not reverse it
+
+The gradient of the logits themselves exists only if every use of them went through the materialised tensor. Where a
+part of it has gone around them, `retain_grad` and `autograd.grad` raise, and a hook gets None: never a part.
 """
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import map_nested, nested_leaves
@@ -25,22 +36,26 @@ from grpo_ops.logits.rules import writes_in_place
 from grpo_ops.logits.saving import current_region, outside_any_region
 from grpo_ops.logits.state import DeferredBase, Usage, ViewGroup, group_of, is_materialised, real_tensor, recorder_for
 
+_REFUSAL = "Deferred logits have no gradient of their own: call retain_grad() on them before using them"
 
-def call_materialised(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
+
+def call_materialised(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
     """Calls `function` on real logits.
 
     A view of some rows that is only read gets a temporary copy of those rows. In every other case the tensor that it
     is a view of is materialised for good, so that a write through any of its views reaches all of them.
     """
-    operation, tensors = calls.name_of(function), state.deferred_in((args, kwargs))
+    operation = calls.name_of(function)
+    tensors = state.deferred_in((args, kwargs))
     writes = writes_in_place(function, kwargs) or calls.changes_tensor(function)
-    exposes, built = calls.exposes_storage(function), {}
+    exposes = calls.exposes_storage(function)
+    built: dict[Storage, DeferredBase] = {}
     for tensor in tensors:
         is_whole = tensor._logits.computed.numel() >= tensor._logits.storage.like.numel()
         if writes or exposes or is_whole or state.needs_dense(tensor):
             built[tensor._logits.storage] = tensor
     copies: dict[int, Tensor] = {}
-    # The smallest first, so that the others agree with a few columns that were just taken from them.
+    # Smallest first: a few columns count as taken values (see taken.py), which the larger copies then agree with.
     for tensor in sorted(tensors, key=lambda each: each._logits.like.numel()):
         if tensor._logits.storage not in built and id(tensor) not in copies:
             _report(tensor, tensor._logits, operation, reason)
@@ -48,7 +63,7 @@ def call_materialised(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     for tensor in built.values():
         materialise(tensor, operation, reason)
 
-    def values(value: Any) -> Any:
+    def values(value: object) -> object:
         if not isinstance(value, DeferredBase):
             return value
         return copies[id(value)] if id(value) in copies else real_tensor(value)
@@ -68,17 +83,17 @@ def call_materialised(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
         if writes:
             state.relink(group, [], written=tensor)
         if (writes or exposes) and not torch.is_grad_enabled() and tensor._node is not None:
-            _keep_for_other_views(tensor)
+            _tell_aliases_of_write(tensor)
     # An in-place method returns the object that it was called on.
     return next((tensor for tensor in tensors if writes and result is tensor._dense), result)
 
 
-def _has_view_of(result: Any, tensor: Tensor) -> bool:
+def _has_view_of(result: object, tensor: Tensor) -> bool:
     return any(isinstance(leaf, Tensor) and internals.share_memory(leaf, tensor) for leaf in nested_leaves(result))
 
 
-def _gives_view(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """With the logits' own strides, for which `contiguous` or `reshape` may copy. If in doubt, it does."""
+def _gives_view(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether it gives a view with the logits' own strides, for which `reshape` may copy. If in doubt, yes."""
     leaves = nested_leaves((args, kwargs))
     if any(isinstance(leaf, Tensor) and not isinstance(leaf, DeferredBase) for leaf in leaves):
         return True
@@ -90,100 +105,31 @@ def _gives_view(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return any(_has_view_of(result, tensor._logits.like) for tensor in state.deferred_in(leaves))
 
 
-def _keep_for_other_views(tensor: DeferredBase) -> None:
-    """This may be an autograd function's forward, about to mark `tensor` dirty. Its node then concerns all views."""
-    tensor._written = None
+def _tell_aliases_of_write(tensor: DeferredBase) -> None:
+    """The write may be in an autograd function's forward, whose node on `tensor` will concern all its aliases too."""
+    tensor._written_alias = None
     for alias in state.aliases_of(group_of(tensor)):
         if alias is not tensor:
-            alias._written = tensor
+            alias._written_alias = tensor
 
 
 def materialise(tensor: DeferredBase, operation: str, reason: str) -> None:
-    """Materialises all that `tensor` is a view of."""
+    """Materialises the whole tensor that `tensor` is a view of, for good."""
     group, whole = group_of(tensor), tensor._logits.whole()
     with group.lock:
         if group.dense is not None:
             return
         _report(tensor, whole, operation, reason)
         handles = [*group.handles, *(handle for alias in state.aliases_of(group) for handle in alias._handles)]
-        # A checkpoint that was handed the logits finds them materialised in its second run.
+        # A checkpoint that was handed the logits will not build them in its second run, so hide this from it.
         with contextlib.nullcontext() if current_region() in (None, group.region) else outside_any_region():
             dense = EagerRecorder(group.roots, handles, whole.device, operation).materialise(whole)
         if dense.stride() != whole.like.stride():  # the views were recorded for those strides
             with torch.inference_mode(False), torch.enable_grad():
                 dense = dense.new_empty_strided(dense.shape, whole.like.stride()).copy_(dense)
-        group.dense, group.dense_node, group.dense_version = dense, dense.grad_fn, internals.version(dense)
-        group.linked_node = dense.grad_fn
+        group.dense, group.dense_version = dense, internals.version(dense)
+        group.dense_node = group.linked_node = dense.grad_fn
         state.take_views(group)  # now, before an operation such as squeeze_ can reshape `dense`
-
-
-def account_for_node(tensor: DeferredBase, operation: str) -> None:
-    """Notices when `tensor` has come out of somebody's autograd function, whose backward a fused op would skip.
-
-    A wrapper's function that only listens for the backward pass is kept running through a handle. Any other needs the
-    logits' gradient, so they are materialised, and send their gradient to that function.
-    """
-    if (written := tensor._written) is not None:
-        if state.own_node(written) is not written._node:
-            account_for_node(written, operation)
-        tensor._written = None if torch.is_grad_enabled() else written
-    node, logits = state.own_node(tensor), tensor._logits
-    if node is tensor._node:
-        _account_for_real_views(tensor)
-        return
-    if tensor._node is not None and state.own_version(tensor) != tensor._node_version:
-        _account_for_write(tensor, operation, node)
-        return
-    with torch.inference_mode(False), torch.enable_grad():
-        if (node.name() in PASS_THROUGH_NODES or autograd.is_link(node)) and not state.needs_dense(tensor):
-            if tensor._may_attach or autograd.is_link(node):  # no_grad has cut it from its head: undo that
-                logits.cut, logits.storage.requires_grad = False, True
-                while logits.views and logits.views[-1][0].function is steps.detach:  # as has `input.detach()`
-                    logits.views = logits.views[:-1]
-            state.set_handle(tensor, autograd.pass_through(tensor, node))
-            return
-        if is_materialised(tensor):
-            values = real_tensor(tensor).detach()
-        else:
-            _report(tensor, logits, operation, f"{node.name()} needs their gradient")
-            values = recorder_for([tensor], operation).materialise(replace(logits, cut=True))
-        dense = autograd.Surrogate.apply(tensor, values)
-    with group_of(tensor).lock:  # it is no longer a view of anything
-        group_of(tensor).aliases = [alias for alias in group_of(tensor).aliases if alias() is not tensor]
-    group = ViewGroup((), [], [weakref.ref(tensor)], dense, dense.grad_fn)
-    storage = Storage(logits.storage.expression, logits.like, True, group)
-    tensor._logits, tensor._node, tensor._dense = (
-        replace(logits, storage=storage, views=(), cut=False, last_rows=None),
-        node,
-        None,
-    )
-    tensor._usage, tensor._node_version = Usage(None), state.own_version(tensor)
-
-
-def _account_for_real_views(tensor: DeferredBase) -> None:
-    """Views of materialised logits are ordinary tensors, and a write through one leaves their own nodes behind."""
-    group = group_of(tensor)
-    if group.dense is None or group.dense.grad_fn is group.linked_node:
-        return
-    if torch.is_grad_enabled():
-        state.relink(group, [])
-    elif tensor._node is not None:  # this may be an autograd function's forward, which has taken that node already
-        tensor._node.register_prehook(_refuse_outdated_gradient)
-
-
-def _refuse_outdated_gradient(gradients: Any) -> None:
-    if gradients[0] is not None:
-        raise RuntimeError("An autograd function took logits after a write to a view of them: give it their clone()")
-
-
-def _account_for_write(tensor: DeferredBase, operation: str, node: Any) -> None:
-    """The function has marked its argument dirty. The gradient of that part of the logits now goes through it."""
-    materialise(tensor, operation, f"{node.name()} needs their gradient")
-    with torch.inference_mode(False), torch.enable_grad():
-        dense = real_tensor(tensor)
-        dense.copy_(autograd.Surrogate.apply(tensor, dense.detach()))
-        tensor._node = node
-        state.relink(group_of(tensor), [])
 
 
 def is_narrow_part(tensor: DeferredBase) -> bool:
@@ -194,11 +140,89 @@ def _report(tensor: DeferredBase, part: Logits, operation: str, reason: str) -> 
     recorder_for([tensor]).report(part.computed.shape[:-1], part.computed.shape[-1], operation, reason)
 
 
-_REFUSAL = "Deferred logits have no gradient of their own: call retain_grad() on them before using them"
+def follow_autograd_functions(tensor: DeferredBase, operation: str) -> None:
+    """Notices when `tensor` has come out of somebody's autograd function, whose backward an op would skip.
+
+    A wrapper's function that only listens for the backward pass is kept running through a handle. Any other needs the
+    logits' gradient, so they are materialised, and send their gradient to that function.
+    """
+    if (written := tensor._written_alias) is not None:
+        if state.own_node(written) is not written._node:
+            follow_autograd_functions(written, operation)
+        tensor._written_alias = None if torch.is_grad_enabled() else written
+    node = state.own_node(tensor)
+    if node is tensor._node:
+        _follow_writes_to_real_views(tensor)
+        return
+    assert node is not None
+    if tensor._node is not None and state.own_version(tensor) != tensor._node_version:
+        _follow_write(tensor, operation, node)
+    elif (node.name() in PASS_THROUGH_NODES or autograd.is_link(node)) and not state.needs_dense(tensor):
+        _follow_pass_through(tensor, node)
+    else:
+        _follow_result(tensor, operation, node)
+
+
+def _follow_write(tensor: DeferredBase, operation: str, node: Node) -> None:
+    """The function has marked `tensor` dirty, so the gradient of that part of the logits must go through `node`."""
+    materialise(tensor, operation, f"{node.name()} needs their gradient")
+    with torch.inference_mode(False), torch.enable_grad():
+        dense = real_tensor(tensor)
+        dense.copy_(autograd.Surrogate.apply(tensor, dense.detach()))
+        tensor._node = node
+        state.relink(group_of(tensor), [])
+
+
+def _follow_pass_through(tensor: DeferredBase, node: Node) -> None:
+    logits = tensor._logits
+    if tensor._parent_requires_grad or autograd.is_link(node):
+        # The function's no_grad, or its `input.detach()`, has detached the logits from their head. Undo that.
+        logits.is_detached, logits.storage.requires_grad = False, True
+        while logits.views and logits.views[-1][0].function is steps.detach:
+            logits.views = logits.views[:-1]
+    with torch.inference_mode(False), torch.enable_grad():
+        state.set_handle(tensor, autograd.pass_through(tensor, node))
+
+
+def _follow_result(tensor: DeferredBase, operation: str, node: Node) -> None:
+    """Turns `tensor` into materialised logits, in a group of their own, whose gradient goes to `node`."""
+    logits = tensor._logits
+    with torch.inference_mode(False), torch.enable_grad():
+        if is_materialised(tensor):
+            values = real_tensor(tensor).detach()
+        else:
+            _report(tensor, logits, operation, f"{node.name()} needs their gradient")
+            values = recorder_for([tensor], operation).materialise(replace(logits, is_detached=True))
+        dense = autograd.Surrogate.apply(tensor, values)
+    former = group_of(tensor)
+    with former.lock:
+        former.aliases = [alias for alias in former.aliases if alias() is not tensor]
+    group = ViewGroup(roots=(), aliases=[weakref.ref(tensor)], dense=dense, dense_node=dense.grad_fn)
+    storage = Storage(logits.storage.expression, logits.like, requires_grad=True, view_group=group)
+    tensor._logits = replace(logits, storage=storage, views=(), is_detached=False, last_rows=None)
+    tensor._node, tensor._node_version = node, state.own_version(tensor)
+    tensor._dense = None
+    tensor._usage = Usage(None)
+
+
+def _follow_writes_to_real_views(tensor: DeferredBase) -> None:
+    """A view of materialised logits is an ordinary tensor, so a write through it leaves the group's links outdated."""
+    group = group_of(tensor)
+    if group.dense is None or group.dense.grad_fn is group.linked_node:
+        return
+    if torch.is_grad_enabled():
+        state.relink(group, [])
+    elif tensor._node is not None:  # this may be an autograd function's forward, which has taken that node already
+        tensor._node.register_prehook(_refuse_outdated_gradient)
+
+
+def _refuse_outdated_gradient(gradients: Sequence[Tensor | None]) -> None:
+    if gradients[0] is not None:
+        raise RuntimeError("An autograd function took logits after a write to a view of them: give it their clone()")
 
 
 def retain_gradient(tensor: DeferredBase) -> None:
-    account_for_node(tensor, "retain_grad")
+    follow_autograd_functions(tensor, "retain_grad")
     if tensor._usage.is_bypassed and tensor.requires_grad:
         raise RuntimeError(_REFUSAL)
     materialise(tensor, "retain_grad", "their gradient is as large as they are")
@@ -218,23 +242,26 @@ def _refuse_gradient(gradients: Sequence[Tensor | None]) -> None:
         raise RuntimeError(_REFUSAL)
 
 
-def call_autograd(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def is_settled(value: Any) -> bool:
+def call_autograd(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs `backward`, `autograd.grad`, `register_hook` or a getter such as `.grad`, on the real logits if any."""
+
+    def is_settled(value: object) -> bool:
         return isinstance(value, DeferredBase) and is_materialised(value) and state.own_node(value) is value._node
 
     wanted = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
     for tensor in state.deferred_in(wanted):
-        if not is_settled(tensor) or _goes_around(args[0], tensor):
+        if not is_settled(tensor) or _is_bypassed_by(args[0], tensor):
             raise RuntimeError(_REFUSAL)
     if function is Tensor.register_hook:
         args = args[0], guard_hook(args[1])
-    if function is not Tensor.register_hook or not args[0]._usage.is_bypassed:  # or it would get a part for the whole
+    # A hook on bypassed logits stays on the deferred tensor. On the real one it would take a part for the whole.
+    if function is not Tensor.register_hook or not args[0]._usage.is_bypassed:
         args, kwargs = map_nested((args, kwargs), lambda value: real_tensor(value) if is_settled(value) else value)
     with internals.without_subclass_overrides():
         return function(*args, **kwargs)
 
 
-def _goes_around(outputs: Any, tensor: DeferredBase) -> bool:
+def _is_bypassed_by(outputs: object, tensor: DeferredBase) -> bool:
     """Whether a gradient of `outputs` reaches the deferred tensor's node other than through the real one's."""
     starts = [
         real_tensor(output) if isinstance(output, DeferredBase) and is_materialised(output) else output

@@ -1,4 +1,4 @@
-"""What the user hears when logits are materialised."""
+"""Warns the user when logits are materialised, once for each line of their code, or raises under `strict=True`."""
 
 import sys
 import warnings
@@ -9,13 +9,16 @@ from types import FrameType
 
 import torch
 
-_LIBRARIES = tuple(f"{Path(file).parents[depth]}/" for file, depth in ((torch.__file__, 0), (__file__, 1)))
+_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"  # torch and grpo_ops
+
+# While it is set, as by `explain`, it gets the reports of every model.
+collector: ContextVar["Collecting | None"] = ContextVar("grpo_ops_collector", default=None)
 
 
 @dataclass
 class Reporter:
     strict: bool = False
-    warned: set[tuple[str, str, int]] = field(default_factory=set)
+    warned: set[tuple[str, str, int]] = field(default_factory=set)  # operation, file and line
 
     def report(self, operation: str, reason: str) -> None:
         if (other := collector.get()) is not None:
@@ -34,7 +37,7 @@ class Reporter:
             warnings.warn(f"{message}. The result is right, but the memory is not saved.{advice}", stacklevel=level)
 
     def report_bypass(self, model: str) -> None:
-        """No logits are built, so `strict` has nothing to forbid."""
+        """Warns that a compiled model ran without calling its head. No logits are built, so `strict` allows it."""
         if (place := ("bypass", "", 0)) not in self.warned:
             self.warned.add(place)
             warnings.warn(
@@ -58,9 +61,6 @@ class Collecting(Reporter):
         self.reasons.append(f"`{operation}` builds them, because {reason}.")
 
 
-collector: ContextVar[Collecting | None] = ContextVar("grpo_ops_collector", default=None)  # hears every model's reports
-
-
 def users_line() -> tuple[FrameType, int]:
     """The nearest frame outside torch and this library, and its `stacklevel` for the caller."""
     frame, level = sys._getframe(1), 1
@@ -70,7 +70,7 @@ def users_line() -> tuple[FrameType, int]:
 
 
 def _advice(frame: FrameType | None) -> str:
-    """For a line of another library's, which the user cannot change."""
+    """What to do if the line is in transformers' evaluation loop, which the user cannot change."""
     while frame is not None and frame.f_code.co_name != "prediction_step":
         if frame.f_code.co_name == "evaluation_loop" and frame.f_globals.get("__name__") == "transformers.trainer":
             return " Trainer keeps all logits for compute_metrics: reduce them in preprocess_logits_for_metrics."

@@ -1,4 +1,4 @@
-"""`DeferredLogits`: records what the rules cover, and gives every other operation the real logits."""
+"""`DeferredLogits`, the tensor subclass. It records the calls that a rule covers, and runs others on real logits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass, replace
@@ -11,12 +11,11 @@ from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import map_nested, nested_leaves
 from grpo_ops._patches import leave_uncompiled
 from grpo_ops.logits import calls, jagged, state
-from grpo_ops.logits.calls import autocast_widens
 from grpo_ops.logits.eager import EagerRecorder
 from grpo_ops.logits.materialise import (
-    account_for_node,
     call_autograd,
     call_materialised,
+    follow_autograd_functions,
     is_narrow_part,
     materialise,
     retain_gradient,
@@ -29,6 +28,7 @@ from grpo_ops.logits.saving import packing_once
 from grpo_ops.logits.state import DeferredBase, deferred_in, is_materialised, needs_dense, real_tensor, recorder_for
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.view.default)
+_MOST_PRINTED = 64  # values that `repr` computes
 
 
 class DeferredLogits(DeferredBase):
@@ -42,8 +42,11 @@ class DeferredLogits(DeferredBase):
 
     @classmethod
     @internals.without_dynamo
-    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
+        # First, the calls that need no values.
         if calls.reads_metadata(function, args, kwargs):
             args = tuple(arg._dense if getattr(arg, "_dense", None) is not None else arg for arg in args)
             with internals.without_subclass_overrides():
@@ -60,9 +63,9 @@ class DeferredLogits(DeferredBase):
             if function is Tensor.retain_grad:
                 return retain_gradient(args[0])
             for tensor in tensors:
-                account_for_node(tensor, calls.name_of(function))
+                follow_autograd_functions(tensor, calls.name_of(function))
             reason = "another of its operands has been built"
-            if not any([needs_dense(tensor) for tensor in tensors]):  # noqa: C419  # it takes note of each
+            if not any([needs_dense(tensor) for tensor in tensors]):  # noqa: C419  # each call has a side effect
                 if jagged.is_jagged_view(function, args):
                     return jagged.jagged_view(args, lambda: _build_nested(function, args))
                 try:
@@ -73,12 +76,12 @@ class DeferredLogits(DeferredBase):
 
     @classmethod
     @internals.without_dynamo
-    def __torch_dispatch__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only by calls from C++. Autograd has seen them already, and will send its gradient to the link."""
         if function in _ALIASES and (len(args) == 1 or tuple(args[1]) == args[0].shape):
-            return state.wrap(cls, replace(args[0]._logits, cut=True), args[:1])
+            return state.wrap(cls, replace(args[0]._logits, is_detached=True), args[:1])
 
-        def values(value: Any) -> Any:
+        def values(value: object) -> object:
             if not isinstance(value, cls):
                 return value
             materialise(value, function.__name__, "it was called from C++")
@@ -92,14 +95,10 @@ class DeferredLogits(DeferredBase):
         return id(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if (
-            is_materialised(self)
-            or self._logits.computed.numel() <= 64
-            or (self.numel() <= 64 and is_narrow_part(self))
-        ):
-            return repr(
-                real_tensor(self) if is_materialised(self) else recorder_for([self], "repr").materialise(self._logits)
-            )
+        if is_materialised(self):
+            return repr(real_tensor(self))
+        if self._logits.computed.numel() <= _MOST_PRINTED or (self.numel() <= _MOST_PRINTED and is_narrow_part(self)):
+            return repr(recorder_for([self], "repr").materialise(self._logits))
         return f"DeferredLogits(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self, specification: str) -> str:
@@ -108,55 +107,69 @@ class DeferredLogits(DeferredBase):
 
 def from_root(
     root: Root, function: Callable[..., Any], roles: Sequence[Role], args: Sequence[Any], like: Tensor
-) -> Any:
+) -> DeferredLogits:
+    """Defers a head, `function(*args)`, whose result would have the shape and dtype of `like`."""
     leave_uncompiled(_is_untraceable)
     logits = EagerRecorder((root,), [], root.hidden.device).root(function, roles, args, like)
-    logits.storage.state = state.ViewGroup((root,))
+    logits.storage.view_group = state.ViewGroup((root,))
     with packing_once([root.packed]):
         return state.wrap(DeferredLogits, logits, [])
 
 
-def _build_nested(function: Any, args: tuple[Any, ...]) -> Tensor:
-    materialise(args[0], "torch.nested", "the nested tensor is used for more than `unbind`")
-    return function(*args)
-
-
-def _is_untraceable(arguments: list[Any], is_fullgraph: bool) -> bool:
-    """Dynamo breaks its graph at deferred logits, and takes nested ones for torch's own."""
-    kinds, seen = (jagged.JaggedLogits, *([DeferredBase] if is_fullgraph else [])), set()
-    while arguments:
-        if isinstance(value := arguments.pop(), kinds):
-            return True
-        if id(value) not in seen:
-            seen.add(id(value))
-            value = getattr(value, "__dict__", ()) if is_dataclass(type(value)) else value
-            arguments += (
-                value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ()
-            )
-    return False
-
-
-def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[DeferredBase]) -> Any:
-    recorder, known = recorder_for(tensors, calls.name_of(function)), {tensor._logits: tensor for tensor in tensors}
+def _record(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[DeferredBase]
+) -> Any:
+    """Applies the call's rule to the `Logits` of `tensors`, and wraps any `Logits` that it returns."""
+    recorder = recorder_for(tensors, calls.name_of(function))
+    known = {tensor._logits: tensor for tensor in tensors}
     if any(is_materialised(tensor) for tensor in tensors) and writes_in_place(function, kwargs):
         raise Unsupported("they have been built")
     before = {logits.storage: logits.storage.expression for logits in known}
     args, kwargs = map_nested((args, kwargs), lambda arg: arg._logits if isinstance(arg, DeferredLogits) else arg)
-    in_float32 = follows_autocast(function) and autocast_widens(function, args, kwargs, recorder.device)
+    in_float32 = follows_autocast(function) and calls.autocast_widens(function, args, kwargs, recorder.device)
     result = record_call(recorder, function, args, kwargs, in_float32=in_float32)
+    # The gradient of any result but a view goes around the logits.
     derived = [leaf for leaf in nested_leaves(result) if isinstance(leaf, (Logits, Tensor)) and leaf.requires_grad]
     for tensor in tensors:
         if any(isinstance(leaf, Tensor) or leaf.storage is not tensor._logits.storage for leaf in derived):
             state.note_bypass(tensor)
     for storage, expression in before.items():
-        if storage.expression is not expression:
-            storage.state.roots = recorder.roots
-            state.relink(storage.state, recorder.handles, written=tensors[0])
+        if storage.expression is not expression:  # the call wrote to it
+            storage.view_group.roots = recorder.roots
+            state.relink(storage.view_group, recorder.handles, written=tensors[0])
 
-    def as_tensor(value: Any) -> Any:
+    def as_tensor(value: object) -> object:
         if isinstance(value, Logits):
             return known[value] if value in known else state.wrap(DeferredLogits, value, tensors)
-        # Autograd forbids some writes to a view, and torch's own result would be none.
+        # Torch's own result would not be a view, and autograd forbids some writes to one.
         return value.clone() if isinstance(value, Tensor) and internals.base_of(value) is not value else value
 
     return map_nested(result, as_tensor)
+
+
+def _build_nested(function: Callable[..., Any], args: tuple[Any, ...]) -> Tensor:
+    materialise(args[0], "torch.nested", "the nested tensor is used for more than `unbind`")
+    return function(*args)
+
+
+def _is_untraceable(arguments: list[Any], is_fullgraph: bool) -> bool:
+    """Whether a compiled function must run eagerly on these arguments.
+
+    Dynamo breaks its graph at deferred logits, which `fullgraph` forbids, and it takes nested ones for torch's own.
+    """
+    kinds = (jagged.JaggedLogits, DeferredBase) if is_fullgraph else (jagged.JaggedLogits,)
+    seen = set()
+    while arguments:
+        value = arguments.pop()
+        if isinstance(value, kinds):
+            return True
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if is_dataclass(type(value)):
+            value = getattr(value, "__dict__", ())
+        if isinstance(value, dict):
+            arguments += value.values()
+        elif isinstance(value, (tuple, list)):
+            arguments += value
+    return False

@@ -1,9 +1,9 @@
-"""Finds the rule for a torch function, under whichever of its names it was called."""
+"""Registers rules, and finds the one for a torch function under whichever of its names it was called."""
 
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,17 @@ from torch import Tensor
 
 from grpo_ops._nested import map_nested, nested_leaves
 from grpo_ops._torch_internals import CALLER_KEYWORD, mutates_arguments
-from grpo_ops.logits.passes.graph import DECLARED, is_fused_op
+from grpo_ops.logits.passes.graph import DECLARED, Role, is_fused_op
 from grpo_ops.logits.recorder import Logits, Recorder, Unsupported
 
 _NAMESPACES = (Tensor, torch, torch.nn.functional, torch.special, operator)
-_AUGMENTED = {"setitem", *(f"i{name}" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"])}
-_AUGMENTED |= {"iand", "ior", "ixor", "ilshift", "irshift", "imatmul"}
+_WRITING_OPERATORS = set(
+    "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul".split()
+)
+
+Rule = Callable[..., Any]
+_RULES: dict[Hashable, tuple[str, Rule]] = {}  # for each torch function, its registered name and its rule
+_ARITHMETIC: set[Rule] = set()
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,10 @@ class Call:
     recorder: Recorder
     function: Callable[..., Any]
     name: str  # under which the rule was registered
-    in_float32: bool = False
+    in_float32: bool = False  # autocast runs it in fp32, and its logits have been cast already
 
 
-Rule = Callable[..., Any]
-_RULES: dict[Any, tuple[str, Rule]] = {}
-_ARITHMETIC: set[Rule] = set()
-
-
-def rule(*targets: Any, autocast: bool = False) -> Callable[[Rule], Rule]:
+def rule(*targets: str | Callable[..., Any], autocast: bool = False) -> Callable[[Rule], Rule]:
     """Registers a rule for functions. A name stands for each function and method that torch has under it.
 
     `autocast` marks arithmetic, which autocast may run in fp32.
@@ -45,24 +45,28 @@ def rule(*targets: Any, autocast: bool = False) -> Callable[[Rule], Rule]:
         if autocast:
             _ARITHMETIC.add(function)
         for target in targets:
-            found = [getattr(space, target, None) for space in _NAMESPACES] if isinstance(target, str) else [target]
-            name = target if isinstance(target, str) else target.__name__
+            if isinstance(target, str):
+                name, found = target, [getattr(space, target, None) for space in _NAMESPACES]
+            else:
+                name, found = target.__name__, [target]
             _RULES.update({each: (name, function) for each in found if callable(each) and not isinstance(each, type)})
         return function
 
     return register
 
 
-def has_rule(function: Any) -> bool:
+def has_rule(function: Hashable) -> bool:
     return function in _RULES
 
 
-def follows_autocast(function: Any) -> bool:
+def follows_autocast(function: Hashable) -> bool:
     return has_rule(function) and _RULES[function][1] in _ARITHMETIC
 
 
-def apply_rule(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any], *, in_float32: bool) -> Any:
-    """The `Logits` or the result that the call gives. `in_float32` says that autocast widens its inputs."""
+def apply_rule(
+    recorder: Recorder, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], *, in_float32: bool
+) -> Any:
+    """Returns the `Logits` or the tensors that the call gives. `in_float32` says that autocast widens its inputs."""
     if is_fused_op(function):
         declaration = DECLARED[function]
         named = declaration.defaults | dict(zip(declaration.names, args, strict=False)) | kwargs
@@ -81,25 +85,32 @@ def apply_rule(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, A
     return handler(Call(recorder, function, name, in_float32), *args, **kwargs)
 
 
-def writes_in_place(function: Any, kwargs: dict[str, Any]) -> bool:
+def writes_in_place(function: Hashable, kwargs: dict[str, Any]) -> bool:
     name = getattr(function, "__name__", "").split(".")[0]
     by_name = name.endswith("_") and not name.endswith("__") and function not in (operator.and_, operator.or_)
     by_argument = kwargs.get("out") is not None or bool(kwargs.get("inplace"))
-    return by_name or mutates_arguments(function) or by_argument or name.strip("_") in _AUGMENTED
+    return by_name or mutates_arguments(function) or by_argument or name.strip("_") in _WRITING_OPERATORS
 
 
-def require_rows(value: Any) -> Logits:
+def require_rows(value: object) -> Logits:
     if not isinstance(value, Logits) or not value.has_rows:
         raise Unsupported("its first argument is not rows of logits")
     return value
 
 
-def require_plain(*values: Any) -> None:
+def require_plain(*values: object) -> None:
+    """Requires that there are no logits among `values`."""
     if any(isinstance(leaf, Logits) for leaf in nested_leaves(values)):
         raise Unsupported("it uses logits as an index or a setting")
 
 
-def widened(recorder: Recorder, value: Any) -> Any:
+def row_roles(operands: Sequence[object]) -> list[Role]:
+    """The roles of operands that each have a row for each row of the logits."""
+    return [Role.LOGITS if isinstance(each, Logits) else Role.ROW for each in operands]
+
+
+def widened(recorder: Recorder, value: object) -> object:
+    """Casts half-precision logits to fp32, as autocast would, and leaves anything else."""
     if isinstance(value, Logits) and value.dtype in (torch.float16, torch.bfloat16) and value.has_rows:
         return recorder.cast(value, torch.float32)
     return value
