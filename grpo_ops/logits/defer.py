@@ -1,12 +1,15 @@
-"""`defer_logits`, for trainers that hold hidden states.
+"""Makes deferred logits: `defer_logits` for users who hold hidden states, and its inner forms for `compile`.
 
-`defer_logits` inside `torch.compile`, under any backend.
+Dynamo cannot trace a `DeferredLogits`. So inside `torch.compile`, `defer_logits` gives it an ordinary GEMM, on whose
+result every operation means what it always does. The walk of backend.py then rewrites that one graph before the user's
+backend gets it, whichever that is. If the graph returns logits, it returns their operands instead, and they are
+deferred again outside it:
 
-Dynamo sees an ordinary GEMM, so every operation on its result means what it always does. The pass then runs on that
-graph before the user's backend, and logits that leave the graph are made afresh as `DeferredLogits`.
+    @torch.compile
+    def forward(x):
+        return defer_logits(trunk(x), weight)[:, :-1]  # the graph ends at `trunk(x)`; the caller gets DeferredLogits
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +60,7 @@ def defer_logits(
     if any(hasattr(tensor, "placements") for tensor in (hidden, weight, bias)):
         logits = _defer_distributed(hidden, weight, bias, encode(options))
     elif torch.compiler.is_dynamo_compiling():
-        rewrite_this_graph(_defer_step)
+        _rewrite_this_graph()
         logits = steps.linear(hidden.to(weight.device), weight, bias, gemm_dtype(hidden, weight), "", encode(options))
     else:
         logits = defer_linear(hidden.to(weight.device), weight, bias, encode(options), Reporter())
@@ -82,10 +85,10 @@ def _defer_distributed(hidden: Tensor, weight: Tensor, bias: Tensor | None, opti
 def defer_linear(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, options: str, reporter: Reporter, shard: str = ""
 ) -> DeferredLogits:
-    return _defer_step(hidden, weight, bias, gemm_dtype(hidden, weight), shard, options, reporter)
+    return _defer_gemm(hidden, weight, bias, gemm_dtype(hidden, weight), shard, options, reporter)
 
 
-def _defer_step(
+def _defer_gemm(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -94,12 +97,13 @@ def _defer_step(
     options: str,
     reporter: Reporter | None = None,
 ) -> DeferredLogits:
-    hidden, reporter = _pin_hidden(hidden), reporter or Reporter()
+    """The deferred form of `steps.linear`, with the same arguments."""
+    hidden = _pin_hidden(hidden)
     held = [_hold(tensor) for tensor in (weight, bias) if tensor is not None]
     width = decode(Shard, shard).vocabulary_size if shard else weight.shape[0]
     args = hidden, held[0].values, None if bias is None else held[1].values, dtype, shard, options
     roles = [Role.ROW, *[Role.SHARED] * 5]
-    root = Root(hidden, held, width, options, reporter)
+    root = Root(hidden, held, width, options, reporter or Reporter())
     return from_root(root, steps.linear, roles, args, _like(hidden, width, dtype))
 
 
@@ -112,12 +116,17 @@ def defer_opaque(
     options: str,
     reporter: Reporter,
 ) -> DeferredLogits:
-    """Defers `head(hidden, *parameters)`, which also reads `constants`, and of which `sample` is any few rows."""
-    hidden, held, width = _pin_hidden(hidden), [_hold(tensor) for tensor in parameters], sample.shape[-1]
+    """Defers a head that only its own code can apply, such as a quantised one: `head(hidden, *parameters)`.
+
+    `constants` are the other tensors that it reads. `sample` is a few rows of its result, for their width and dtype.
+    """
+    hidden = _pin_hidden(hidden)
+    held = [_hold(tensor) for tensor in parameters]
+    width = sample.shape[-1]
     roles = [Role.SHARED, Role.ROW, *[Role.SHARED] * (1 + len(parameters))]
-    args, like = (head, hidden, options, *(part.values for part in held)), _like(hidden, width, sample.dtype)
+    args = head, hidden, options, *(part.values for part in held)
     root = Root(hidden, [*held, *map(Held, constants)], width, options, reporter)
-    return from_root(root, steps.opaque_head, roles, args, like)
+    return from_root(root, steps.opaque_head, roles, args, _like(hidden, width, sample.dtype))
 
 
 def _hold(parameter: Tensor) -> Held:
@@ -126,7 +135,7 @@ def _hold(parameter: Tensor) -> Held:
 
 
 def _pin(tensor: Tensor) -> Tensor:
-    """The tensor as it is now, whatever later happens to its `.data` or `requires_grad`."""
+    """An alias that stays as the tensor is now, whatever later happens to its `.data` or `requires_grad`."""
     refuse_forward_mode(tensor)  # detaching would drop its tangent
     return torch.ops.aten.alias(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor.detach()
 
@@ -135,7 +144,7 @@ def _pin_hidden(hidden: Tensor) -> Tensor:
     if not hidden.is_inference():
         return _pin(hidden)
     with ordinary_tensors():
-        return hidden.clone()  # no version would tell of a write to the original
+        return hidden.clone()  # an inference tensor has no version counter to show a later write
 
 
 def _like(hidden: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -160,20 +169,16 @@ def _check(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             raise ValueError(f"bias is on {bias.device}; expected the device of weight, {weight.device}")
 
 
-Defer = Callable[..., Tensor]  # takes the arguments of `steps.linear`
-
-
 @internals.run_while_tracing
-def rewrite_this_graph(defer: Defer) -> None:
-    """After this, a call of `steps.linear` is one node of the graph that Dynamo is building, and marks a head."""
-    wrap_current_backend(steps.linear, functools.partial(_Rewriting, defer=defer), unless=_Rewriting)
+def _rewrite_this_graph() -> None:
+    """Wraps the backend of the graph that Dynamo is building, in which each `steps.linear` is then one node."""
+    wrap_current_backend(steps.linear, _RewritingBackend, unless=_RewritingBackend)
 
 
 @dataclass
-class _Rewriting:
+class _RewritingBackend:
     backend: Callable[..., Any]
     exports: bool  # then the graph must return what the function does
-    defer: Defer
 
     def __call__(self, graph_module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         walk = Walk(graph_module, steps.linear, keeps_outputs=self.exports)
@@ -182,7 +187,7 @@ class _Rewriting:
         if not walk.returned:
             return compiled
         positions, operand_count = list(walk.returned), len(walk.operands)
-        remake = Interpreter(_graph_that_defers(list(walk.returned.values()), walk.operands, self.defer))
+        remake = Interpreter(_graph_that_defers(list(walk.returned.values()), walk.operands))
 
         def run(*inputs: Any) -> Sequence[Any]:
             outputs = list(compiled(*inputs))
@@ -195,8 +200,8 @@ class _Rewriting:
         return run
 
 
-def _graph_that_defers(returned: list[Logits], operands: list[fx.Node], defer: Defer) -> fx.Graph:
-    """A graph from `operands` to the `returned` logits, whose heads call `defer` in place of the GEMM.
+def _graph_that_defers(returned: list[Logits], operands: list[fx.Node]) -> fx.Graph:
+    """A graph from `operands` to the `returned` logits, whose heads are deferred in place of their GEMM.
 
     Its other steps are those that Dynamo's graph would have run on ordinary logits. Here they are recorded again.
     """
@@ -208,7 +213,7 @@ def _graph_that_defers(returned: list[Logits], operands: list[fx.Node], defer: D
         if not isinstance(value, Expression):
             return substitute(value, inputs)
         if (value, tracked) not in written:
-            function = defer if value.step.function is steps.linear else value.step.function
+            function = _defer_gemm if value.step.function is steps.linear else value.step.function
             args = [write(arg, device, tracked) for arg in value.args]
             written[value, tracked] = emit(graph, _call_as_traced, device, tracked, function, *args)
         return written[value, tracked]
@@ -219,7 +224,7 @@ def _graph_that_defers(returned: list[Logits], operands: list[fx.Node], defer: D
         node = write(logits.storage.expression, device, tracked)
         for step, args in logits.views:
             node = emit(graph, _call_as_traced, device, tracked, step.function, node, *substitute(args, inputs))
-        outputs.append(emit(graph, steps.detach, node) if logits.cut else node)
+        outputs.append(emit(graph, steps.detach, node) if logits.is_detached else node)
     graph.output(tuple(outputs))
     return graph
 

@@ -5,7 +5,7 @@ function twice, under different hooks, and both runs must save the same tensors.
 asks `current_region` whether it is still where that state was made.
 
 The hidden states and the head are saved by the link of every recorded step, and by every consumer. An offloader would
-copy them each time. Within `packing_once`, the user's hooks see each of them only once:
+copy them each time. Within `packing_once`, the user's hooks see each view of them only once:
 
     with torch.autograd.graph.save_on_cpu():
         (defer_logits(hidden, weight) / 0.7).logsumexp(-1)  # three nodes save `weight`, and it is copied once

@@ -54,8 +54,8 @@ class ViewGroup:
 class Usage:
     """Whether a tensor's own gradient can still be had.
 
-    After `logits.logsumexp(-1)` or `logits / 0.7`, some gradient goes to the head without passing through `logits`, which
-    are then *bypassed*. `logits.grad` would miss that part, so `retain_grad` is refused.
+    After `logits.logsumexp(-1)` or `logits / 0.7`, some gradient goes to the head without passing through `logits`,
+    which are then *bypassed*. `logits.grad` would miss that part, so `retain_grad` is refused.
     """
 
     parent: "Usage | None"  # of the tensor that it is a view of

@@ -39,7 +39,7 @@ def test_autocast_s_rule_is_learnt_once_and_without_data():
 
 def test_a_wrong_shape_raises_and_logs_nothing(caplog, monkeypatch):
     monkeypatch.setattr(torch._subclasses.fake_tensor.log, "handlers", [caplog.handler])
-    monkeypatch.setattr(calls, "_known", {})
+    monkeypatch.setattr(calls, "_widens", {})
     with (
         torch.autocast("cpu"),
         pytest.raises(RuntimeError, match="must match"),
