@@ -109,7 +109,7 @@ class DynamoRecorder(Recorder):
         program = program_for(structure)
         if program.refusal is not None and not self.has_head:
             raise Unsupported(program.refusal)
-        return program.run(inputs, lambda node, args, _: self._reuse(node.target, args))
+        return program.run(inputs, lambda node, args, _: self._reuse(_target(node), args))
 
     def materialise(self, logits: Logits) -> fx.Node | None:
         """A node that computes only the part that `logits` shows, or None if that would take a loop over chunks."""
@@ -120,7 +120,7 @@ class DynamoRecorder(Recorder):
 
     def _build(self, expression: Expression) -> fx.Node:
         structure, inputs = flatten(expression)
-        return program_for(structure).run(inputs, lambda node, args, _: self._add(node.target, args))
+        return program_for(structure).run(inputs, lambda node, args, _: self._add(_target(node), args))
 
     def scale_view(self, view: Logits, function: Callable[..., Any], factor: Tensor | float, result: Logits) -> None:
         """The view becomes a tensor of its own. Other views of its old storage are left to the original nodes."""
@@ -162,6 +162,11 @@ def fresh(results: Any) -> Any:
 
 def _part(results: tuple[Any, ...], number: int) -> Any:
     return results[number]
+
+
+def _target(call: fx.Node) -> Callable[..., Any]:
+    assert callable(call.target)
+    return call.target
 
 
 def _example(value: object) -> object:
