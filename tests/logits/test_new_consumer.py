@@ -36,7 +36,7 @@ def test_the_guide_s_consumer():
 
 def main():
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL | re.MULTILINE)
-    for name, code in zip(("ops.logprob_ratio", "passes.consumers", "api.ratio"), blocks, strict=True):
+    for name, code in zip(("ops.logprob_ratio", "logits.passes.consumers", "api.ratio"), blocks, strict=True):
         guide = vars(sys.modules.setdefault(f"grpo_ops.{name}", ModuleType(f"grpo_ops.{name}")))
         exec(code, guide)
     warnings.filterwarnings("error", message="grpo_ops")
