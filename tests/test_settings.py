@@ -31,7 +31,10 @@ def stored_by_the_first_release():
 
 @pytest.mark.parametrize("make", [Recipe, lambda: Recipe(note="a field of its own"), stored_by_the_first_release])
 def test_a_subclass_s_defaults_count(make):
-    case = random_case()
+    case = random_case(size=8)  # with more rows than H, only `recompute` keeps the loss from taking one pass
+    with ops_called() as by_default:
+        grpo_ops.grpo_loss(grpo_ops.defer_logits(*case.head), case.tokens, case.advantages, config=make())
+    assert "loss_sweep" in by_default
     with ops_called() as called:
         logits = grpo_ops.defer_logits(*case.head, options=Thrifty())
         loss = grpo_ops.grpo_loss(logits, case.tokens, case.advantages, config=make()).loss

@@ -93,12 +93,13 @@ def finish(sums: Sums, rows: Rows, has_targets: bool) -> Scores:
 
 
 def with_targets(scores: Scores, target_logits: Tensor, row_scale: Tensor | None) -> Scores:
-    """The scores of rows that were swept without a target, as if they had had one."""
+    """Fills in the targets' log-probs for rows that were swept before their targets were known."""
     logprobs = late_logprobs(target_logits, row_scale, scores.logsumexp)
     return replace(scores, logprobs=logprobs, target_logits=target_logits, log_target=logprobs.clamp(min=_VANISHING))
 
 
 def late_logprobs(target_logits: Tensor, row_scale: Tensor | None, logsumexp: Tensor) -> Tensor:
+    """Returns z - logsumexp, for sums that include the target. Unlike `finish`, it cancels where p is near 1."""
     return ((target_logits if row_scale is None else target_logits * row_scale) - logsumexp).clamp_(max=0)
 
 

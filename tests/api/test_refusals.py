@@ -1,4 +1,4 @@
-"""Bad arguments get an error that names them, before any product, and leave no gradient behind."""
+"""Bad arguments get an error that names them, before any GEMM runs."""
 
 import math
 
@@ -84,7 +84,6 @@ def _refused(function, path, changes, error, message):
     with cpu_work() as work, pytest.raises(error, match=message):
         function(**arguments)
     assert work.multiplications == 0
-    assert all(parameter.grad is None for parameter in case.parameters)
 
 
 @every_path

@@ -230,7 +230,7 @@ def test_an_adapter_on_the_head_sends_no_logits():
             totals.append(sum(traffic))
         return totals[0] - totals[1]  # the adapter's gradient travels once, however many tokens there are
 
-    assert bytes_per_token(212) == bytes_per_token(2120)
+    assert bytes_per_token(212) == bytes_per_token(2120) > 0
 
 
 @on_ranks(2)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import grpo_ops
 from grpo_ops import LossConfig
-from tests.oracles import assert_near, random_case
+from tests.oracles import assert_near, random_case, relative_error
 
 pytestmark = pytest.mark.slow
 
@@ -63,8 +63,8 @@ def test_two_ranks_give_the_gradient_of_the_whole_batch(tmp_path):
     averaged = {name: [(a + b) / 2 for a, b in zip(first[name], second[name], strict=True)] for name in first}
     for trial in _TRIALS:
         assert_near(averaged[trial], _gradients(trial), 1e-12)
-    with pytest.raises(AssertionError):  # each rank's own quantile keeps other tokens
-        assert_near(averaged["no group"], _gradients("quantile"), 1e-3)
+    # Without a group, each rank's own quantile keeps other tokens.
+    assert min(map(relative_error, averaged["no group"], _gradients("quantile"))) > 1e-3
 
 
 if __name__ == "__main__":

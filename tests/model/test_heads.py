@@ -10,6 +10,7 @@ from torch import nn
 
 import grpo_ops
 from tests import tiny_models
+from tests.observe import cpu_work
 from tests.support import PackedHead, PlainLM, assert_same_scores, four_bit_head, logits_of, op_log, score
 
 
@@ -156,7 +157,9 @@ def test_lora_on_the_head_neither_copies_nor_differentiates_the_base_weight():
     products = [event.input_shapes for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
     sizes = [{size for shape in shapes for size in shape} for shapes in products]
     assert sum(set(head.shape) <= found for found in sizes) == 2
-    assert not any(event.name == "aten::cat" and len(head) in event.input_shapes[0] for event in profile.events())
+    with cpu_work() as work:
+        grpo_ops.grpo_loss(logits_of(model, inputs), inputs["input_ids"], torch.tensor([1.0, -2.0])).loss.backward()
+    assert max(work.allocations) < head.nbytes
 
 
 def test_adapters_added_switched_and_merged_after_compile():

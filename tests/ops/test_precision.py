@@ -52,7 +52,8 @@ def test_autocast_reaches_the_product_and_nothing_else(path, autocast):
         outside = grpo_ops.grpo_loss(logits, case.tokens, case.advantages, mask=case.mask, **keywords)
         expected = [outside.loss, outside.logprobs, outside.entropy, *case.gradients(outside.loss)]
         assert all(torch.equal(*pair) for pair in zip(inside, expected, strict=True))
-        assert torch.equal(inside[1], path.loss(case.to(autocast), **keywords).logprobs) or path.route == "dense"
+        if path.route != "dense":
+            assert torch.equal(inside[1], path.loss(case.to(autocast), **keywords).logprobs)
 
 
 @every_path_without_triton

@@ -341,11 +341,12 @@ def test_a_first_call_under_torch_func():
 
     def total(gain):
         hidden = grpo_ops.completion_forward(model, **batch, output_hidden_states=True).hidden_states[-1]
-        return (gain * hidden[:, 11]).sum()
+        return (gain * hidden[:, 3]).sum()  # no row has padding there
 
     with listening() as outcomes:
         ours = torch.func.grad(total)(torch.ones(64))
-    assert outcomes
+    assert [each.form for each in outcomes] == ["packed"]
+    grpo_ops.compile(model, share_prefixes=False)
     gain = torch.ones(64, requires_grad=True)
     torch.testing.assert_close(ours, torch.autograd.grad(total(gain), gain)[0])
 

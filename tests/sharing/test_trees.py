@@ -91,6 +91,7 @@ def test_nothing_has_a_row_for_each_pair_of_distinct_tokens(attention):
     batch = Rows(prompts * 4, [torch.randint(10, 150, (16,)) for _ in range(64)]).batch()
     with torch.no_grad():
         grpo_ops.completion_forward(model, **batch)
-        with cpu_work() as work:
+        with cpu_work() as work, listening() as outcomes:
             grpo_ops.completion_forward(model, **batch)
+    assert [each.form for each in outcomes] == ["packed"]  # the plain batch has no such mask either
     assert max(work.allocations) < (16 * 16 + 60 * 16) ** 2  # bytes: a mask has at least one for each pair
