@@ -20,13 +20,13 @@ from torch import Tensor
 from grpo_ops._modes import restore, save, without_autocast
 from grpo_ops._torch_internals import run_when_ready
 from grpo_ops.distributed.wrappers import is_distributed
-from grpo_ops.logits.passes.graph import Expression, Structure, flatten
+from grpo_ops.logits.passes.graph import Expression, Structure
 from grpo_ops.logits.passes.rewrite import program_for
 
 
 def link(tensor: Tensor, expression: Expression, handles: list[Tensor]) -> Tensor:
     """Gives `tensor` a node that leads to the inputs of `expression` and to `handles`. Returns its own handle."""
-    structure, inputs = flatten(expression)
+    structure, inputs = expression.flat
     handle = _Link.apply(tensor, structure, len(inputs), *inputs, *handles)[1]
     if handle.grad_fn is not None and is_distributed():
         run_when_ready(handle.grad_fn)  # FSDP's hook gathers the head again, which the op's backward pass may read

@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from grpo_ops import _torch_internals as internals
 from grpo_ops._nested import map_nested, nested_leaves
 from grpo_ops.logits.passes.consumers import hollow_like
-from grpo_ops.logits.passes.graph import Expression, emit, flatten, identity
+from grpo_ops.logits.passes.graph import Expression, emit, identity
 from grpo_ops.logits.passes.rewrite import program_for
 from grpo_ops.logits.recorder import Logits, Recorder, Storage, Unsupported
 from grpo_ops.logits.taken import Taken
@@ -105,7 +105,7 @@ class DynamoRecorder(Recorder):
         return Taken(lambda function, *args: self._add(function, args))
 
     def _consume(self, expression: Expression) -> fx.Node:
-        structure, inputs = flatten(expression)
+        structure, inputs = expression.flat
         program = program_for(structure)
         if program.refusal is not None and not self.has_head:
             raise Unsupported(program.refusal)
@@ -114,12 +114,12 @@ class DynamoRecorder(Recorder):
     def materialise(self, logits: Logits) -> fx.Node | None:
         """A node that computes only the part that `logits` shows, or None if that would take a loop over chunks."""
         expression = self._operand(logits)
-        if any(node.target is run_row_map for node in program_for(flatten(expression)[0]).run.graph.nodes):
+        if any(node.target is run_row_map for node in program_for(expression.flat[0]).run.graph.nodes):
             return None
         return self._taken.evaluate(expression, self._build)
 
     def _build(self, expression: Expression) -> fx.Node:
-        structure, inputs = flatten(expression)
+        structure, inputs = expression.flat
         return program_for(structure).run(inputs, lambda node, args, _: self._add(_target(node), args))
 
     def scale_view(self, view: Logits, function: Callable[..., Any], factor: Tensor | float, result: Logits) -> None:

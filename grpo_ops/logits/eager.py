@@ -29,7 +29,7 @@ from grpo_ops.kernels.options import KernelOptions
 from grpo_ops.kernels.plan import workspace_bytes
 from grpo_ops.logits.autograd import anchor
 from grpo_ops.logits.passes import steps
-from grpo_ops.logits.passes.graph import Expression, Role, flatten, is_narrow
+from grpo_ops.logits.passes.graph import Expression, Role, is_narrow
 from grpo_ops.logits.passes.rewrite import Program, program_for
 from grpo_ops.logits.recorder import Logits, Recorder, Unsupported
 from grpo_ops.logits.root import Root
@@ -99,7 +99,7 @@ class EagerRecorder(Recorder):
 
         def run(consumer: Expression) -> Any:
             nonlocal is_cached
-            structure, inputs = flatten(consumer)
+            structure, inputs = consumer.flat
             program = program_for(structure)
             is_cached = program.shares and len(self.roots) == 1
             return program.run(inputs, self.roots[0].sweeps.run if is_cached else None)
@@ -122,7 +122,7 @@ class EagerRecorder(Recorder):
                 stack.enter_context(root.read())
             if (watch := watcher.get()) is None:
                 return work()
-            structure, inputs = flatten(expression)
+            structure, inputs = expression.flat
             return watch(self.operation, self.roots[0], [*inputs, *self.handles], _route(program_for(structure)), work)
 
     def materialise(self, logits: Logits) -> Tensor:
@@ -136,7 +136,7 @@ class EagerRecorder(Recorder):
             return self.consume(steps.pick, row, tokens, None, dtype=row.dtype)
 
     def _build(self, expression: Expression) -> Tensor:
-        structure, inputs = flatten(expression)
+        structure, inputs = expression.flat
         return program_for(structure).run([anchor(value, self.handles) for value in inputs])
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -28,7 +28,7 @@ from torch import Tensor, fx
 from grpo_ops._torch_internals import is_traced
 from grpo_ops.logits.passes import steps
 from grpo_ops.logits.passes.consumers import column_ids
-from grpo_ops.logits.passes.graph import Expression, Kind, Role, Step, flatten, identity, is_fused_op, is_narrow
+from grpo_ops.logits.passes.graph import Expression, Kind, Role, Step, identity, is_fused_op, is_narrow
 from grpo_ops.logits.passes.rewrite import program_for
 from grpo_ops.logits.recorder import View
 
@@ -96,7 +96,7 @@ class Taken:
         parts = _parts(expression)
         may_meet = any(part.taken for part in parts) and (ids is not None or any(map(_may_meet, parts)))
         # A consumer that folds into an op stays as it is: `restore` would make it run chunk by chunk.
-        is_restored = may_meet and program_for(flatten(expression)[0]).refusal is not None
+        is_restored = may_meet and program_for(expression.flat[0]).refusal is not None
         result = run(self._restored(expression, {}) if is_restored else expression)
         if not _is_floating(source):
             return result

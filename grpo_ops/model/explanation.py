@@ -28,7 +28,7 @@ from grpo_ops._nested import nested_leaves
 from grpo_ops._torch_internals import profiler_is_running
 from grpo_ops.kernels.gemms import tally
 from grpo_ops.logits import eager
-from grpo_ops.logits.passes.graph import Expression, Interpreter, Kind, Role, Step, flatten, to_graph
+from grpo_ops.logits.passes.graph import Expression, Interpreter, Kind, Role, Step, to_graph
 from grpo_ops.logits.passes.rewrite import Program, rewrite
 from grpo_ops.logits.recorder import Logits
 from grpo_ops.logits.reporting import Collecting, collector, users_line
@@ -166,7 +166,7 @@ def _scoring_graph(logits: Logits) -> fx.Graph:
     """The graph of `selective_log_softmax` on these logits."""
     step = Step(public.selective_log_softmax.overload, Kind.CONSUMER, (Role.LOGITS, *[Role.ROW] * 4, Role.SHARED), None)
     args = logits.expression(), torch.empty(0), torch.empty(0), None, None, False
-    structure, inputs = flatten(Expression(step, args, False, 0))
+    structure, inputs = Expression(step, args, False, 0).flat
     return to_graph(structure, inputs)
 
 

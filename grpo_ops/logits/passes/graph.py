@@ -1,6 +1,6 @@
 """The steps that are recorded on logits, the FX graphs that are made of them, and the interpreter for those.
 
-Recording builds an `Expression`: an immutable tree of steps, which holds the real tensors. `flatten` parts it into
+Recording builds an `Expression`: an immutable tree of steps, which holds the real tensors. `flat` parts it into
 those inputs and a `Structure` without them. The structure is the same for every batch, so the pass runs once for it:
 
     linear(hidden, weight) / 0.7
@@ -83,6 +83,13 @@ class Expression:
     depth: int
     taken: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)  # values that `Taken` has seen
 
+    @functools.cached_property
+    def flat(self) -> tuple["Structure", tuple[Any, ...]]:
+        """Its structure, and the tensors, sizes and numbers that it runs on."""
+        flattener = _Flattener()
+        flattener.visit(self)
+        return tuple(flattener.steps), tuple(flattener.inputs)
+
 
 @dataclass(frozen=True, eq=False)
 class Input:
@@ -102,13 +109,6 @@ _input, _result = functools.cache(Input), functools.cache(Result)  # one of each
 
 
 Structure = tuple[tuple[Step, tuple[Hashable, ...]], ...]  # steps in order; arguments are Inputs, Results or constants
-
-
-def flatten(expression: Expression) -> tuple[Structure, list[Any]]:
-    """The expression's structure, and the tensors, sizes and numbers that it runs on."""
-    flattener = _Flattener()
-    flattener.visit(expression)
-    return tuple(flattener.steps), flattener.inputs
 
 
 class _Flattener:
