@@ -44,6 +44,7 @@ def grpo_loss(
     group: "ProcessGroup | None" = None,
     return_entropy: bool = True,
     config: LossConfig = _DEFAULT_CONFIG,
+    num_sequences: float | Tensor | None = None,
 ) -> LossOutput:
     """The GRPO loss of `tokens` under `logits`.
 
@@ -59,7 +60,8 @@ def grpo_loss(
         support: As in `selective_log_softmax`.
         cu_seqlens: A packed batch's boundaries, from 0 to T.
         num_tokens: The optimiser step's unmasked tokens divided by the number of ranks.
-        accumulation_steps: Divides each part of the loss that `num_tokens` does not normalise.
+        num_sequences: The optimiser step's sequences divided by the number of ranks.
+        accumulation_steps: Divides each part of the loss that those two counts do not normalise.
         group: The ranks over which `config.top_entropy_quantile` is taken. None is this process alone.
         return_entropy: Compute each token's entropy and its metric.
         config: The objective.
@@ -69,7 +71,8 @@ def grpo_loss(
     logits, targets = prepare_targets(logits, tokens, mask, temperature, support, with_entropy)
     _check_layout("tokens", tokens, cu_seqlens)
     known = dict(old_logprobs=old_logprobs, ref_logprobs=ref_logprobs, sampler_logprobs=sampler_logprobs)
-    batch = _prepare_batch(targets.tokens, advantages, known, cu_seqlens, num_tokens, accumulation_steps, group, config)
+    counts = dict(num_tokens=num_tokens, num_sequences=num_sequences)
+    batch = _prepare_batch(targets.tokens, advantages, known, cu_seqlens, counts, accumulation_steps, group, config)
     if tokens.ndim == 1:
         rows = (targets.mask, targets.row_scale, targets.support)
         mask, row_scale, support = (None if tensor is None else tensor[None] for tensor in rows)
@@ -94,13 +97,15 @@ def loss_from_logprobs(
     accumulation_steps: int = 1,
     group: "ProcessGroup | None" = None,
     config: LossConfig = _DEFAULT_CONFIG,
+    num_sequences: float | Tensor | None = None,
 ) -> LossOutput:
     """The objective of `grpo_loss` on `[B, T]` log-probs. The entropy mask and the entropy bonus need `entropy`."""
     validation.require_tensor("logprobs", logprobs, validation.FLOAT_DTYPES)
     _check_layout("logprobs", logprobs, cu_seqlens)
     _check_config(config, ref_logprobs, sampler_logprobs)
     known = dict(old_logprobs=old_logprobs, ref_logprobs=ref_logprobs, sampler_logprobs=sampler_logprobs)
-    batch = _prepare_batch(logprobs, advantages, known, cu_seqlens, num_tokens, accumulation_steps, group, config)
+    counts = dict(num_tokens=num_tokens, num_sequences=num_sequences)
+    batch = _prepare_batch(logprobs, advantages, known, cu_seqlens, counts, accumulation_steps, group, config)
     mask = prepare_mask(mask, logprobs.shape, logprobs.device)
     live = torch.ones_like(logprobs, dtype=torch.bool) if mask is None else checks.check_mask(mask) != 0
     logprobs = torch.where(live, logprobs.to(accumulator_dtype(logprobs.dtype)), 0)
@@ -136,7 +141,7 @@ def _prepare_batch(
     advantages: Tensor,
     known: dict[str, Tensor | None],  # the old, reference and sampler log-probs, by their arguments' names
     cu_seqlens: Tensor | None,
-    num_tokens: float | Tensor | None,
+    counts: dict[str, float | Tensor | None],  # of the whole step, by name
     steps: int,
     group: "ProcessGroup | None",
     config: LossConfig,
@@ -152,7 +157,7 @@ def _prepare_batch(
         advantages=_prepare_advantages(advantages, like, cu_seqlens),
         **{name: _prepare_known(name, logprobs, like) for name, logprobs in known.items()},
         cu_seqlens=cu_seqlens,
-        num_tokens=_prepare_count(num_tokens, like.device),
+        **{name: _prepare_count(name, count, like.device) for name, count in counts.items()},
         accumulation_steps=steps,
         group=None if group is None else group.group_name,
         config=config,
@@ -211,14 +216,14 @@ def _prepare_known(name: str, logprobs: Tensor | None, like: Tensor) -> Tensor |
     return _as_rows(logprobs.detach().to(like.device))
 
 
-def _prepare_count(num_tokens: float | Tensor | None, device: torch.device) -> Tensor | None:
-    if num_tokens is None:
+def _prepare_count(name: str, count: float | Tensor | None, device: torch.device) -> Tensor | None:
+    if count is None:
         return None
-    if isinstance(num_tokens, Tensor):
-        if num_tokens.numel() != 1:
-            raise ValueError(f"num_tokens has shape {tuple(num_tokens.shape)}; expected one number")
-        return checks.check_count(num_tokens.detach().reshape(())).to(device)
-    validation.require_number("num_tokens", num_tokens, positive=False)
-    if num_tokens < 0:
-        raise ValueError(f"num_tokens is {num_tokens}; expected a count that is not negative")
-    return torch.full((), num_tokens, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
+    if isinstance(count, Tensor):
+        if count.numel() != 1:
+            raise ValueError(f"{name} has shape {tuple(count.shape)}; expected one number")
+        return checks.check_count(count.detach().reshape(()), name).to(device)
+    validation.require_number(name, count, positive=False)
+    if count < 0:
+        raise ValueError(f"{name} is {count}; expected a count that is not negative")
+    return torch.full((), count, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)

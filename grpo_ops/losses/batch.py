@@ -26,6 +26,7 @@ class Batch:
     accumulation_steps: int
     group: str | None  # name of the process group that shares the entropy quantile
     config: LossConfig
+    num_sequences: Tensor | None = field(default=None, kw_only=True)  # []
     mask: Tensor = field(init=False)  # [B, T] of 0 and 1
     dtype: torch.dtype = field(init=False)
 

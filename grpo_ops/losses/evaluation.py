@@ -171,20 +171,28 @@ def _at_sampling_level(batch: Batch, values: Tensor) -> Tensor:
 def _reduction(batch: Batch) -> tuple[Tensor, int]:
     """Returns each token's weight in the loss, masked or not, and the accumulation steps that further divide it."""
     config, steps = batch.config, batch.accumulation_steps
-    sequences = max(batch.sequences, 1)
     if config.loss_type in _NORMALISED_BY_TOKENS:
         if batch.num_tokens is None:
             count = batch.tokens.clamp(min=1)
             return (count if steps == 1 else count * steps).reciprocal_(), 1
-        return batch.num_tokens.to(batch.dtype).masked_fill(batch.num_tokens == 0, 1).reciprocal_(), 1
+        return _divisor(batch.num_tokens, batch).reciprocal_(), 1
+    if config.loss_type == "bnpo":
+        return batch.tokens.clamp(min=1).reciprocal_(), steps
+
+    sequences: Tensor | int = max(batch.sequences, 1)
+    if batch.num_sequences is not None:
+        sequences, steps = _divisor(batch.num_sequences, batch), 1
     if config.loss_type in ("grpo", "sapo"):
         return batch.spread((batch.lengths.clamp(min=1) * sequences).reciprocal_()), steps
     if config.loss_type == "dr_grpo":
         assert config.max_completion_length is not None
         return batch.zero + 1 / (sequences * config.max_completion_length), steps
-    if config.loss_type == "luspo":
-        return batch.zero + 1 / sequences, steps
-    return batch.tokens.clamp(min=1).reciprocal_(), steps  # bnpo
+    return batch.zero + 1 / sequences, steps  # luspo
+
+
+def _divisor(count: Tensor, batch: Batch) -> Tensor:
+    """A count for the whole step, or 1 if it is 0. It may be a fraction, being divided by the number of ranks."""
+    return count.to(batch.dtype).masked_fill(count == 0, 1)
 
 
 def _near_the_sampler(policy: formulas.Policy, threshold: float) -> Tensor:

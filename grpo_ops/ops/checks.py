@@ -48,17 +48,17 @@ def check_cu_seqlens(cu_seqlens: Tensor, tokens: SymInt) -> Tensor:
 
 
 @opaque_op
-def check_count(num_tokens: Tensor) -> Tensor:
-    valid = (num_tokens >= 0) & num_tokens.isfinite()
-    if num_tokens.is_cpu and not valid:
-        raise ValueError(f"num_tokens is {num_tokens.item()}; expected a finite count that is not negative")
+def check_count(count: Tensor, name: str) -> Tensor:
+    valid = (count >= 0) & count.isfinite()
+    if count.is_cpu and not valid:
+        raise ValueError(f"{name} is {count.item()}; expected a finite count that is not negative")
     # On a device, a NaN loss reports it without a host synchronisation in every step.
-    return num_tokens.clone() if num_tokens.is_cpu else torch.where(valid, num_tokens, torch.nan)
+    return count.clone() if count.is_cpu else torch.where(valid, count, torch.nan)
 
 
 @check_count.fake
-def _count_shape(num_tokens: Tensor) -> Tensor:
-    return torch.empty_like(num_tokens) if num_tokens.is_cpu else torch.where(num_tokens >= 0, num_tokens, torch.nan)
+def _count_shape(count: Tensor) -> Tensor:
+    return torch.empty_like(count) if count.is_cpu else torch.where(count >= 0, count, torch.nan)
 
 
 for _op in (check_mask, check_temperature, check_ids, check_cu_seqlens):

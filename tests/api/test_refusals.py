@@ -60,6 +60,8 @@ _BAD_FOR_THE_LOSS = [
     ({"num_tokens": -1}, ValueError, "num_tokens is -1"),
     ({"num_tokens": math.nan}, ValueError, "num_tokens is nan"),
     ({"num_tokens": torch.tensor(-3)}, ValueError, "num_tokens is -3"),
+    ({"num_sequences": -1}, ValueError, "num_sequences is -1"),
+    ({"num_sequences": torch.tensor(-3)}, ValueError, "num_sequences is -3"),
     ({"num_tokens": torch.ones(2)}, ValueError, "num_tokens has shape"),
     ({"group": "world"}, TypeError, "group is a str"),
     ({"cu_seqlens": torch.tensor([0, 3, 7])}, ValueError, "expected one row"),

@@ -90,6 +90,27 @@ def test_the_split_into_micro_batches_does_not_matter(loss_type, seed):
         assert_near(_accumulated(case, keywords, steps), whole, 1e-12, floor=1e-3)
 
 
+@pytest.mark.parametrize("loss_type", [name for name in LOSS_TYPES if name != "bnpo"])
+@pytest.mark.parametrize("seed", range(4))
+def test_with_both_counts_micro_batches_may_hold_unequal_numbers_of_rows(loss_type, seed):
+    case, _, keywords = _draw(loss_type, seed, (1, 2, 9, 12))
+    config = dataclasses.replace(keywords["config"], entropy_coef=0.0, top_entropy_quantile=1.0)
+    keywords = {**keywords, "config": config, "num_tokens": case.mask.sum()}
+    counts = {"num_sequences": [4, torch.tensor(4)][seed // 2], "accumulation_steps": 3}
+    parts = slice(0, 3), slice(3, 4), slice(4, 4)
+    loss = sum(_loss(case, keywords, lambda x, rows=rows: x[rows], **counts).loss for rows in parts)
+    assert_near([loss, *case.gradients(loss)], _accumulated(case, keywords, 1), 1e-12, floor=1e-3)
+
+
+@pytest.mark.parametrize(("loss_type", "weights"), [("grpo", (2, 8)), ("dr_grpo", (20, 20)), ("luspo", (2, 2))])
+@pytest.mark.parametrize("count", [2, 0.5, 0])
+def test_a_sequence_count_replaces_the_batch_s_own(loss_type, weights, count):
+    mask, logprobs = torch.arange(4) < torch.tensor([[1], [4]]), torch.zeros(2, 4, requires_grad=True)
+    config = LossConfig(loss_type=loss_type, max_completion_length=10)
+    grpo_ops.loss_from_logprobs(logprobs, torch.ones(2), mask=mask, num_sequences=count, config=config).loss.backward()
+    torch.testing.assert_close(logprobs.grad, -2 / (count or 1) * mask / torch.tensor(weights)[:, None])
+
+
 @pytest.mark.parametrize("loss_type", ["bnpo", "dapo"])
 def test_without_a_token_count_each_micro_batch_weighs_the_same(loss_type):
     mask = torch.arange(4) < torch.tensor([[1], [4]])

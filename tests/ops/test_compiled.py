@@ -48,6 +48,7 @@ def _loss(logits, tokens, mask, advantages, known):
 
 def _two_passes(logits, tokens, mask, advantages, known):
     keywords = {"mask": mask, "old_logprobs": known, "sampler_logprobs": known + 0.1, "num_tokens": mask.sum()}
+    keywords["num_sequences"] = mask.any(1).sum()
     return (grpo_ops.grpo_loss(logits, tokens, advantages, **keywords, config=_COUPLED).loss,)
 
 

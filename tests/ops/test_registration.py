@@ -53,7 +53,7 @@ def _samples():
         (ops.check_temperature, (row_scale[:, :1].expand(2, 3), mask)),
         (ops.check_mask, (mask.long(),)),
         (ops.check_cu_seqlens, (torch.tensor([0, 2, 3]), 3)),
-        (ops.check_count, (torch.tensor(3),)),
+        (ops.check_count, (torch.tensor(3), "num_tokens")),
     ]
 
 
