@@ -43,7 +43,7 @@ def binaries(name: str, block: Block) -> Iterator[tuple[str, object]]:
     target, dtype, vector = TARGETS[name], block.head.dtype, block.rows.target_logits
     for config in candidates(target, dtype, softcap=block.head.softcap is not None):
         found = compile_launches(
-            target, functools.partial(GemmRoute(config).sweep, block, None, Keep.NOTHING, None, True)
+            target, functools.partial(GemmRoute(config).score_tile, block, None, Keep.NOTHING, None, True)
         )
         yield from ((f"gemm {config}", found["gemm"]), ("merge", found["merge"]))
 

@@ -48,11 +48,11 @@ def score(
         for head in plan.tiles():  # [v, H]
             for chunk in chunks:
                 if kept is not None and chunk.part.start < kept_count:
-                    chunk.sweep_and_keep_logits(head, kept)
+                    chunk.score_tile_and_keep_logits(head, kept)
                 elif jacobian is not None and chunk.needed:
-                    chunk.sweep_for_jacobian(head)
+                    chunk.score_tile_for_jacobian(head)
                 else:
-                    chunk.sweep(head)
+                    chunk.score_tile(head)
         for chunk in chunks:
             scores = chunk.scores()  # each [n]
             stacked.index_copy_(1, chunk.index, scores.stack())
@@ -88,13 +88,15 @@ def score_and_differentiate(
         chunk = _Chunk(plan, order, part, entropy)
         if not chunk.needed:
             for head in plan.tiles():
-                chunk.sweep(head)
+                chunk.score_tile(head)
             stacked.index_copy_(1, chunk.index, chunk.scores().stack())
             continue
 
         # 1. Score the chunk, and keep its tiles.
         tiles = plan.whole_row_tiles(len(chunk.rows), keep)  # each [n, v]
-        shifts = [chunk.sweep(head, keep, tile) for head, tile in zip(plan.tiles(), tiles, strict=True)]  # each [n]
+        shifts = [
+            chunk.score_tile(head, keep, tile) for head, tile in zip(plan.tiles(), tiles, strict=True)
+        ]  # each [n]
         scores = chunk.scores()
         stacked.index_copy_(1, chunk.index, scores.stack())
 
@@ -177,7 +179,7 @@ def differentiate(
                 else:
                     tile = block.scratch(keep.name, plan.dtype_of(keep))  # [n, v]
                     with head_phase("rescore", len(rows), head):
-                        shift = plan.route.sweep(block, gradient.shift, keep, tile, False).shift
+                        shift = plan.route.score_tile(block, gradient.shift, keep, tile, False).shift
                 tile_out = Gradients(chunk.d_hidden, d_parameters)
                 gradients.add_tile(plan, block, tile, shift, gradient, tile_out, add=number > 0)
                 gradients.add_selected_columns(head, d_parameters, rows.hidden, rows.targets, gradient.target)
@@ -190,7 +192,7 @@ def differentiate(
 
 
 class _Chunk:
-    """The online softmax of one chunk of rows: `sweep` adds a tile to its sums, and `scores` finishes them."""
+    """The online softmax of one chunk of rows: `score_tile` adds a tile to its sums, and `scores` finishes them."""
 
     def __init__(self, plan: Plan, order: RowOrder, part: slice, entropy: bool) -> None:
         self.plan = plan
@@ -202,12 +204,12 @@ class _Chunk:
         self.sums: Sums | None = None  # over this rank's tiles so far
         self.weighted: Tensor | None = None  # [needed, H]: exp(z - shift) @ weight, over the same tiles
 
-    def sweep(self, head: Head, keep: Keep = Keep.NOTHING, out: Tensor | None = None) -> Tensor:
+    def score_tile(self, head: Head, keep: Keep = Keep.NOTHING, out: Tensor | None = None) -> Tensor:
         """Adds one tile to the sums. Returns the shift, to which any probabilities in `out` are relative."""
         block = Block(self.rows, head, self.plan.workspace)
         floor = None if self.sums is None else self.sums.shift
         with head_phase("score", len(self.rows), head):
-            sums = self.plan.route.sweep(block, floor, keep, out, self.entropy)
+            sums = self.plan.route.score_tile(block, floor, keep, out, self.entropy)
         if self.sums is not None:
             sums, decay = statistics.merge(self.sums, sums)
             if self.weighted is not None:  # rescale it to the new shift, as flash attention does its output
@@ -215,19 +217,19 @@ class _Chunk:
         self.sums = sums
         return sums.shift
 
-    def sweep_and_keep_logits(self, head: Head, kept: Tensor) -> None:
+    def score_tile_and_keep_logits(self, head: Head, kept: Tensor) -> None:
         destination = kept[self.part, head.start :][:, : head.width]  # [n, v]
         if head.width == self.plan.head.width:
-            self.sweep(head, Keep.LOGITS, destination)
+            self.score_tile(head, Keep.LOGITS, destination)
         else:  # a route writes a tile at the tile's own stride, which is not that of `kept`
             tile = Block(self.rows, head, self.plan.workspace).scratch(Keep.LOGITS.name)
-            self.sweep(head, Keep.LOGITS, tile)
+            self.score_tile(head, Keep.LOGITS, tile)
             destination.copy_(tile)
 
-    def sweep_for_jacobian(self, head: Head) -> None:
+    def score_tile_for_jacobian(self, head: Head) -> None:
         block = Block(self.rows, head, self.plan.workspace)
         tile = block.scratch("tile", self.plan.operand_dtype)  # [n, v]
-        self.sweep(head, Keep.PROBABILITIES, tile)
+        self.score_tile(head, Keep.PROBABILITIES, tile)
         started = self.weighted is not None
         if self.weighted is None:
             self.weighted = _new_weighted(self.rows.hidden[: self.needed], head.accumulator)

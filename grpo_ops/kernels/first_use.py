@@ -129,12 +129,12 @@ def _results(route: Route, block: Block) -> dict[str, Tensor]:
         block.scratch(f"checked {number}", tile_dtype).fill_(math.nan)
         for number, tile_dtype in enumerate((rows.hidden.dtype, rows.hidden.dtype, dtype))
     )
-    sums = route.sweep(block, None, Keep.PROBABILITIES, probabilities, True)
+    sums = route.score_tile(block, None, Keep.PROBABILITIES, probabilities, True)
     results = normalised(sums, probabilities)
     for keep, out in ((Keep.NOTHING, None), (Keep.LOGITS, logits)):
-        if not torch.equal(route.sweep(block, None, keep, out, True).total.nan_to_num(), sums.total.nan_to_num()):
+        if not torch.equal(route.score_tile(block, None, keep, out, True).total.nan_to_num(), sums.total.nan_to_num()):
             raise MismatchError(f"its sums change when it keeps {keep.name.lower()}")
-    later = normalised(route.sweep(block, sums.shift + 3, Keep.NOTHING, None, True))
+    later = normalised(route.score_tile(block, sums.shift + 3, Keep.NOTHING, None, True))
     results.update({f"{name} above a floor": values for name, values in later.items()})
 
     is_target = torch.arange(block.head.width, device=logits.device) == rows.targets[:, None]

@@ -79,8 +79,10 @@ def check_like(route: Route, head: Head, options: KernelOptions) -> None:
     block, some = Block(rows, head, Workspace(head.device)), torch.arange(0, count, 17, device=head.device)
     sample = replace(block, rows=rows[some])
     exact, out = sample.scratch("exact"), block.scratch("out", head.dtype).fill_(torch.nan)
-    expected = normalised(TorchRoute().sweep(sample, None, Keep.PROBABILITIES, exact, True), exact)
-    compare_results(normalised(route.sweep(block, None, Keep.PROBABILITIES, out, True), out, some), expected, out.dtype)
+    expected = normalised(TorchRoute().score_tile(sample, None, Keep.PROBABILITIES, exact, True), exact)
+    compare_results(
+        normalised(route.score_tile(block, None, Keep.PROBABILITIES, out, True), out, some), expected, out.dtype
+    )
 
 
 def _generator(head: Head) -> torch.Generator:

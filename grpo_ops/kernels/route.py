@@ -24,7 +24,7 @@ FP16_HEADROOM = 8.0
 
 
 class Keep(enum.Enum):
-    """What `Route.sweep` writes to `out`."""
+    """What `Route.score_tile` writes to `out`."""
 
     NOTHING = enum.auto()
     PROBABILITIES = enum.auto()  # exp(z - shift) * slope, 0 at the target; in the operand dtype
@@ -110,7 +110,7 @@ class Route(ABC):
     def scratch_bytes(self, head: Head) -> int:
         """Bytes per tile element that a sweep takes from the workspace, `out` aside."""
 
-    def sweep(self, block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, entropy: bool) -> Sums:
+    def score_tile(self, block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, entropy: bool) -> Sums:
         """Computes a tile's logits and reduces them.
 
         Args:
@@ -126,7 +126,7 @@ class Route(ABC):
     def reduce(
         self, block: Block, products: Tensor, floor: Tensor | None, keep: Keep, out: Tensor | None, entropy: bool
     ) -> Sums:
-        """The part of `sweep` after the GEMM: bias, scale, softcap and sums. May overwrite `products`."""
+        """The part of `score_tile` after the GEMM: bias, scale, softcap and sums. May overwrite `products`."""
 
     @abstractmethod
     def differentiate(

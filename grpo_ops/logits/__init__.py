@@ -13,6 +13,15 @@ A call is recorded if it is a view, or if each row of its result depends on that
 each row to a few numbers, which makes it a *consumer*: the recorded steps become an FX graph, which a pass rewrites
 into one of the ops in `grpo_ops/ops/`. Any other call runs on the real logits, so the result is always the true one.
 
+On its way to the kernels, the same tensor is described in these forms:
+
+    DeferredLogits    what the user holds
+    Logits            its shape, its views and its `Expression`, a tree of the recorded steps and their real operands
+    fx.Graph          that tree without the operands, so that one pass serves every batch
+    Term              a node of that graph within the pass, with row selections moved onto the hidden states
+    HeadArgs          the op's arguments: hidden states, weight, scale and softcap. The pass builds them as a `Folded`.
+    Head              the kernels' view of the weight, which they cut into tiles
+
 To follow one call, read these in order:
 
     defer.py          `defer_logits`, which makes a `DeferredLogits`

@@ -52,8 +52,8 @@ def explain(model: nn.Module, step: Any = None, **inputs: Any) -> "Explanation |
     """Reports what becomes of a model's logits and of shared prefixes. The model need not be compiled.
 
     With `step`, a function without arguments that runs the model, the loss and the backward pass, it runs that once,
-    and lists each use of the logits with its route, GEMMs and memory. Otherwise it runs `model(**inputs)`, by default
-    on a few token ids, and shows what `selective_log_softmax` would do with the logits.
+    and lists each use of the logits with its op, GEMMs and memory. Otherwise it runs `model(**inputs)`, by default on
+    a few token ids, and shows what `selective_log_softmax` would do with the logits.
     """
     if callable(step):
         if inputs:

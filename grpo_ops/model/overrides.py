@@ -50,7 +50,7 @@ class State:
     """A compiled model's settings. They live on the model, so that a copy has its own."""
 
     previous: dict[str, Callable[..., Any] | None]  # the instance attributes that were overridden, if any
-    policy: Reporter = field(default_factory=Reporter)
+    policy: Reporter = field(default_factory=Reporter)  # warns or raises; pickles hold this name
     options: str = ""
     enabled: bool = True
     compiled_blocks: list[nn.Module] = field(default_factory=list)

@@ -6,7 +6,7 @@ Computing them again costs a GEMM, so each strategy but the last holds something
     strategy     holds                              GEMMs, forward and backward
     Jacobian     d logprobs / d hidden, [N, H]      2
     one pass     the gradients themselves, [V, H]   3, or 2 for a frozen head
-    kept rows    the logits of at most H rows       the same, plus 1 for the other rows
+    kept rows    the logits of at most H rows       3, or 2 for a frozen head, plus 1 for the other rows
     recompute    nothing                            4, or 3 for a frozen head
 """
 

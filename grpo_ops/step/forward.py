@@ -57,7 +57,7 @@ def completion_forward(
     align: Collection[str | int] = (),
     **model_inputs: Any,
 ) -> Any:
-    """Runs `model` on prompts and completions, each row as if it were alone.
+    """Runs `model` on prompts and completions, each row as if it were alone. A prefix that rows share runs once.
 
     Args:
         model: A causal language model, compiled or not, or a module that holds one.

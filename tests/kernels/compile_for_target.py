@@ -19,7 +19,7 @@ def launch_all(target, block, keep, has_floor):
     vector, logits = block.rows.target_logits, block.scratch("logits")
     tile, floor = block.scratch("tile", block.head.dtype), vector if has_floor else None
     out = {Keep.NOTHING: None, Keep.PROBABILITIES: tile, Keep.LOGITS: logits}[keep]
-    GemmRoute(candidates(target, block.head.dtype, softcap=False)[0]).sweep(block, floor, keep, out, True)
+    GemmRoute(candidates(target, block.head.dtype, softcap=False)[0]).score_tile(block, floor, keep, out, True)
     RowsRoute().reduce(block, logits, floor, keep, out, True)
     RowsRoute().differentiate(block, logits, vector, vector, vector, tile)
 

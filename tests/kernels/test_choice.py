@@ -160,14 +160,14 @@ def writes_no_gradient(monkeypatch):
 
 
 def rounds_otherwise_without_gradients(monkeypatch):
-    sweep = fused_gemm.sweep
+    score_tile = fused_gemm.score_tile
 
     def uneven(block, floor, keep, *rest):
-        sums = sweep(block, floor, keep, *rest)
+        sums = score_tile(block, floor, keep, *rest)
         sums.total.mul_(1 + 2**-22 * (keep is Keep.NOTHING))
         return sums
 
-    monkeypatch.setattr(fused_gemm, "sweep", uneven)
+    monkeypatch.setattr(fused_gemm, "score_tile", uneven)
     return "sums change when it keeps nothing"
 
 

@@ -76,10 +76,10 @@ def test_tiles_of_more_than_2_to_the_31_entries():
     # Leave what the first block of columns would have, where its program does not run: a shift of 30 and no mass.
     block.workspace.take("partial sums", (count, 3, 2), torch.float32)[-1, :, 0] = torch.tensor([30.0, 0.0, 0.0])
     logits[-1], out[-1] = 0, 0
-    route.sweep(block, floor, Keep.LOGITS, logits, True)
+    route.score_tile(block, floor, Keep.LOGITS, logits, True)
     exact = weight.double() @ hidden[-1].double()
     torch.testing.assert_close(logits[-1, 256:].double(), exact[256:], atol=1e-5, rtol=0)
-    shift = route.sweep(block, floor, Keep.PROBABILITIES, out, True).shift[-1]
+    shift = route.score_tile(block, floor, Keep.PROBABILITIES, out, True).shift[-1]
     assert_probabilities(out[-1].double() * (shift - exact.logsumexp(0)).exp(), slice(256, None))
 
     logits[-1] = exact

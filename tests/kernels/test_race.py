@@ -71,12 +71,12 @@ def test_the_fastest_is_chosen_once_for_each_shape_of_head(times):
 
 
 def test_a_wrong_configuration_cannot_win_and_the_next_best_route_runs(times, monkeypatch):
-    sweep, wrong = fused_gemm.sweep, CONFIGS[1:2]
+    sweep, wrong = fused_gemm.score_tile, CONFIGS[1:2]
 
     def faulty(block, *rest):
-        return sweep(replace(block, head=replace(block.head, scale=1.01)) if rest[-1] in wrong else block, *rest)
+        return score_tile(replace(block, head=replace(block.head, scale=1.01)) if rest[-1] in wrong else block, *rest)
 
-    monkeypatch.setattr(fused_gemm, "sweep", faulty)
+    monkeypatch.setattr(fused_gemm, "score_tile", faulty)
     with pytest.warns(RuntimeWarning, match="64x64x16.*are wrong"):
         assert winner() == GEMMS[2]
 
@@ -99,9 +99,11 @@ def test_a_winner_that_fails_its_first_use_gives_way_to_the_second(times, monkey
 
 
 def test_a_route_that_fails_only_on_the_head_s_own_strides_is_left_out(times, monkeypatch):
-    sweep = fused_gemm.sweep
+    score_tile = fused_gemm.score_tile
     monkeypatch.setattr(
-        fused_gemm, "sweep", lambda block, *rest: 1 / block.head.weights[0].is_contiguous() and sweep(block, *rest)
+        fused_gemm,
+        "score_tile",
+        lambda block, *rest: 1 / block.head.weights[0].is_contiguous() and score_tile(block, *rest),
     )
     head = head_of()
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError.*'triton_rows' runs"):

@@ -200,8 +200,8 @@ def gemm_kernel(
     _store_in_strips(probabilities_ptr, rows, wanted, first_column, stride, probabilities)
 
 
-def sweep(block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, config: GemmConfig) -> Sums:
-    """Launches `Route.sweep`: the GEMM, and then the merge of its blocks."""
+def score_tile(block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, config: GemmConfig) -> Sums:
+    """Launches `Route.score_tile`: the GEMM, and then the merge of its blocks."""
     (count, width), hidden = block.shape, block.rows.hidden.contiguous()
     weight, adapter = (*block.head.weights, None)[:2]
     assert weight is not None

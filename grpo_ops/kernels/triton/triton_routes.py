@@ -80,8 +80,8 @@ class GemmRoute(RowsRoute):
     def scratch_bytes(self, head: Head) -> int:
         return 0  # it needs only three numbers for each block of columns
 
-    def sweep(self, block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, entropy: bool) -> Sums:
-        return fused_gemm.sweep(block, floor, keep, out, self.config)
+    def score_tile(self, block: Block, floor: Tensor | None, keep: Keep, out: Tensor | None, entropy: bool) -> Sums:
+        return fused_gemm.score_tile(block, floor, keep, out, self.config)
 
 
 def variants(name: str, device: torch.device, dtype: torch.dtype, softcap: bool) -> list[Route]:
