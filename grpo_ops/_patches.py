@@ -19,7 +19,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from grpo_ops._torch_internals import active_flop_registries, native_linear, serves
+from grpo_ops._torch_internals import active_flop_registries, hook_tables, native_linear, serves
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]  # gives the function itself, or one to call in its place
@@ -130,6 +130,28 @@ def wrap_attention_lookups(wrap_attention: Wrap, wrap_mask: Wrap) -> None:
 
     AttentionInterface.get_interface = get_interface
     AttentionMaskInterface.__getitem__ = get_mask
+
+
+@contextlib.contextmanager
+def without_global_module_hooks() -> Iterator[None]:
+    """Makes the hooks that are registered for all modules skip this thread's calls, for a while.
+
+    The probe and the audit run a model in addition to training, and a hook that counts or logs must not see that.
+    """
+    thread = threading.get_ident()
+
+    def on_other_threads(hook: Function, /, *args: Any) -> Any:
+        return None if threading.get_ident() == thread else hook(*args)
+
+    hooks = [(table, key, hook) for _, table in hook_tables([]) or () for key, hook in list(table.items())]
+    for table, key, hook in hooks:
+        table[key] = functools.partial(on_other_threads, hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:
+                table[key] = hook
 
 
 _linear_lock = threading.Lock()

@@ -36,7 +36,8 @@ from grpo_ops.ops.public import Statistics, linear_statistics
 from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
 
 _FEW_ROWS = 16  # a sweep of fewer takes as long as reading the head does
-_READ_AHEAD = 512  # rows on either side
+_NEAR = 64  # cached rows within this distance are a sign of a loop
+_AHEAD_PER_CACHED_ROW, _MOST_AHEAD = 32, 512  # rows on either side, so that a loop of two turns wastes little
 
 Selection = tuple[Callable[..., Tensor], Sequence[object]]  # a function that picks rows, and its other arguments
 
@@ -172,29 +173,35 @@ class _Cache:
         self._add_open_sweep(rows, head, row_scale, choose_strategy(head, trains_logprobs_alone=request.with_jacobian))
 
     def read_ahead(self, rows: Tensor, request: _Request) -> bool:
-        """Sweeps the neighbours of `rows` if some are cached already, as in a loop. Returns whether it did."""
+        """Sweeps `rows` with their neighbours if some of those are cached, as in a loop. Returns whether it did."""
         request = replace(request, tokens=None)  # any sweep of a row will do
         # If each turn has its own backward pass, the last turn's sweep is used up, and a shared one would be too.
-        if not any(self._find(self._around(rows, _FEW_ROWS), request, None).sweeps):
+        near, scales = self._around(rows, request.flat_row_scale, _NEAR)
+        cached = len(near) - len(self._find(near, request, scales).missing())
+        if cached == 0:
             return False
         runs = 1 + int((rows.diff() != 1).sum())  # `logits[:, t]` has one in each sequence
-        ahead = self._around(rows, _READ_AHEAD // runs)
-        ahead = ahead[self._find(ahead, request, None).missing()]
-        if len(ahead) == 0:
+        reach = min(_AHEAD_PER_CACHED_ROW * cached, _MOST_AHEAD) // runs
+        near, scales = self._around(rows, request.flat_row_scale, reach)
+        at = self._find(near, request, scales).missing()
+        if len(at) == 0:
             return False
         hidden = _as_rows(self._hidden if request.needs_gradient else self._hidden.detach())
-        head = replace(request.head, hidden=hidden[ahead])
-        row_scale = None if request.flat_row_scale is None else request.flat_row_scale[:1].repeat(len(ahead))
+        head = replace(request.head, hidden=hidden[near[at]])
         strategy = choose_strategy(head, trains_logprobs_alone=request.with_jacobian)
         # Over a long loop, each stretch's kept rows would add up to all of the logits.
-        self._add_open_sweep(ahead, head, row_scale, strategy._replace(kept_rows=0))
+        self._add_open_sweep(near[at], head, None if scales is None else scales[at], strategy._replace(kept_rows=0))
         return True
 
-    def _around(self, rows: Tensor, reach: int) -> Tensor:
-        """The other rows within `reach` of these."""
-        near = rows[:, None] + torch.arange(-reach, reach + 1, device=rows.device)
-        near = near.clamp_(0, self._count - 1).unique()
-        return near[~torch.isin(near, rows)]
+    def _around(self, rows: Tensor, row_scale: Tensor | None, reach: int) -> tuple[Tensor, Tensor | None]:
+        """The rows within `reach` of these, and a guess at their scales: each sequence is taken to have one."""
+        near = rows[:, None] + torch.arange(-reach, reach + 1, device=rows.device)  # [n, 2 * reach + 1]
+        if row_scale is None:
+            return near.clamp_(0, self._count - 1).unique(), None
+        length = self._hidden.shape[-2]
+        first = (rows - rows % length)[:, None]
+        near, places = near.clamp_(first, first + length - 1).unique(return_inverse=True)
+        return near, row_scale.new_empty(len(near)).index_put_((places,), row_scale[:, None])
 
     def _find(self, rows: Tensor, request: _Request, row_scale: Tensor | None) -> _Found:
         owners = self._owners.index_select(0, rows)
@@ -231,7 +238,7 @@ class SharedSweeps:
         self._lock = threading.RLock()  # threads may score different rows of the same logits
         self._caches: dict[_Tail, _Cache] = {}
         self._unfiled: list[_Unfiled] = []  # most logits are used once, and need no cache
-        self.served = 0  # how many calls were answered from the cache, or read ahead for others
+        self.served = 0  # how many calls needed no sweep for themselves alone
 
     def clear(self) -> None:
         with self._lock:
@@ -272,8 +279,9 @@ class SharedSweeps:
 
         cache, rows = self._cache(request.tail), self._rows(selections)
         found = cache.answer(rows, request, wanted)
-        if found is not None or (may_be_a_loop and cache.read_ahead(rows, request)):
-            self.served += 1
+        if found is None and may_be_a_loop and cache.read_ahead(rows, request):
+            found = cache.answer(rows, request, wanted)
+        self.served += found is not None
         if found is None and request.tokens is None:
             cache.sweep_missing(rows, request)
             found = cache.answer(rows, request, wanted)

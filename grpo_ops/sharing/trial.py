@@ -12,7 +12,6 @@ alone, since wrappers such as FSDP swap those as they gather them.
 
 import contextlib
 import copy
-import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +24,7 @@ from grpo_ops import _torch_internals as internals
 from grpo_ops._heads import has_packed_weights
 from grpo_ops._modes import RandomState
 from grpo_ops._nested import nested_leaves
+from grpo_ops._patches import without_global_module_hooks
 from grpo_ops.distributed.wrappers import unplaced
 from grpo_ops.kernels.attention.cuda import with_tiled_sdpa
 from grpo_ops.logits.reporting import Collecting, collector
@@ -57,20 +57,8 @@ def leaving_no_trace(trunk: Trunk, *, may_compile: bool = False) -> Iterator[Cal
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(with_tiled_sdpa(trunk.device))
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
-        for _, table in internals.hook_tables([]) or ():  # global hooks, such as that counter's, skip this thread
-            for key, hook in list(table.items()):
-                stack.callback(_put_back, table, key, hook)
-                table[key] = functools.partial(_outside_thread, threading.get_ident(), hook)
+        stack.enter_context(without_global_module_hooks())  # such as that counter's
         yield random_state.have_devices_drawn
-
-
-def _outside_thread(thread: int, hook: Callable[..., Any], /, *args: Any) -> Any:
-    return None if threading.get_ident() == thread else hook(*args)
-
-
-def _put_back(table: dict[int, Any], key: int, hook: Callable[..., Any]) -> None:
-    if key in table:
-        table[key] = hook
 
 
 def last_hidden_states(output: object, rows: int) -> Tensor:

@@ -71,7 +71,7 @@ def test_the_fastest_is_chosen_once_for_each_shape_of_head(times):
 
 
 def test_a_wrong_configuration_cannot_win_and_the_next_best_route_runs(times, monkeypatch):
-    sweep, wrong = fused_gemm.score_tile, CONFIGS[1:2]
+    score_tile, wrong = fused_gemm.score_tile, CONFIGS[1:2]
 
     def faulty(block, *rest):
         return score_tile(replace(block, head=replace(block.head, scale=1.01)) if rest[-1] in wrong else block, *rest)

@@ -15,6 +15,7 @@ from tests.routes import DEVICE, every_route
 from tests.support import op_log
 
 B, T, H, V = 2, 40, 80, 304  # a call keeps the logits of at most H rows, which here are all
+TEMPERATURES = torch.linspace(0.6, 1.2, 4, dtype=torch.float64)
 either_head = pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "trained"])
 
 
@@ -147,26 +148,26 @@ def test_a_loop_shares_one_sweep(frozen, name):
     assert gemms(LOOPS[name], case) <= (2 if frozen else 4)
 
 
+LONG_LOOPS = {
+    "forward": lambda z: [z[b, t] for b in range(4) for t in range(150)],
+    "backward": lambda z: [z[b, t] for b in range(4) for t in range(149, -1, -3)],
+    "in strides": lambda z: [z[b, t] for b in range(4) for t in range(0, 150, 20)],
+    "all sequences at once": lambda z: z.unbind(1),
+    "a temperature each": lambda z: [z[b, t] / TEMPERATURES[b] for b in range(4) for t in range(0, 150, 2)],
+    "all at once with temperatures": lambda z: (z / TEMPERATURES[:, None, None]).unbind(1),
+}
+
+
 @either_head
-@pytest.mark.parametrize(
-    "turns",
-    [
-        lambda z: [z[b, t] for b in range(4) for t in range(300)],
-        lambda z: [z[b, t] for b in range(4) for t in range(299, -1, -3)],
-        lambda z: [z[:, t] for t in range(300)],
-    ],
-    ids=["forward", "backward in strides", "all sequences at once"],
-)
-def test_a_long_loop_reads_ahead(frozen, turns):
-    case = random_case(4, 300, 8, V, frozen=frozen, bias=False)
-
-    def use(z, _):
-        return torch.stack([row.logsumexp(-1) for row in turns(z)])
-
-    with op_log() as log:
-        use(defer_logits(*case.head), None)
-    assert log.calls["grpo_ops::sweep"] <= 8
-    assert gemms(use, case) <= (2 if frozen else 4)
+@pytest.mark.parametrize("name", LONG_LOOPS)
+def test_a_long_loop_reads_ahead(frozen, name):
+    case, outcomes = random_case(4, 150, 8, 50, frozen=frozen, dtype=torch.float64), []
+    for make in (dense_logits, defer_logits):
+        with op_log() as log:
+            values = torch.stack([row.logsumexp(-1) for row in LONG_LOOPS[name](make(*case.head))])
+        outcomes.append([values, *case.gradients(values.square().sum())])
+    assert 0 < log.calls["grpo_ops::sweep"] <= 12  # three for each sequence
+    assert_near(outcomes[1], outcomes[0], 1e-12)
 
 
 def random_use(draw):
@@ -204,7 +205,15 @@ def test_random_uses_of_the_same_logits(seed):
 
 
 def test_a_few_single_rows_do_not_sweep_the_rest():
-    assert gemms(lambda z, ids: z[0, 1].logsumexp(-1) + z[1, 2].logsumexp(-1), new_case(False)) == 3 * 2 / (B * T)
+    assert gemms(lambda z, ids: z[0, 1].logsumexp(-1) + z[1, -1].logsumexp(-1), new_case(False)) == 3 * 2 / (B * T)
+
+
+def test_two_neighbours_read_only_a_little_ahead():
+    case = random_case(1, 2048, 8, V, bias=False)
+    with torch.no_grad(), cpu_work() as work:
+        logits = defer_logits(*case.head)
+        logits[0, 1000].logsumexp(-1), logits[0, 1001].logsumexp(-1)
+    assert work.multiplications <= 65 * V * 8
 
 
 def test_a_few_rows_of_many_do_not_sweep_the_rest():
