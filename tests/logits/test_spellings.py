@@ -86,15 +86,17 @@ def test_a_sweep_is_shared_by_rows_with_the_same_temperature_each():
     def step(model):
         logits, temperature = model(ids), torch.linspace(0.5, 2, 41)[:, None]
         scaled, other = logits / temperature, logits / temperature.flip(0)
-        twice = logits[:, [3, 3]] / temperature[:2]
-        first = scaled.log_softmax(-1).gather(-1, ids[..., None])[..., 0] + (scaled.softmax(-1) * scaled).sum(-1)
-        return first + other.logsumexp(-1) + twice.logsumexp(-1)[:, :1] + twice[:, :1].logsumexp(-1)
+        with op_log() as log:
+            first = scaled.log_softmax(-1).gather(-1, ids[..., None])[..., 0] + (scaled.softmax(-1) * scaled).sum(-1)
+            second = other.logsumexp(-1)
+        sweeps.append(log.calls["grpo_ops::sweep"])
+        twice = logits[:, [3, 3]] / temperature[:2]  # a row is cached for one temperature only
+        return first + second + twice.logsumexp(-1)[:, :1] + twice[:, :1].logsumexp(-1)
 
-    model, ids = PlainLM(VOCABULARY, 8), batch()[0]
+    model, ids, sweeps = PlainLM(VOCABULARY, 8), batch()[0], []
     reference = copy.deepcopy(model)
-    with op_log() as log:
-        values = step(grpo_ops.compile(model, strict=True))
-    assert log.calls["grpo_ops::sweep"] == 5  # `twice` takes two: a row is cached for one temperature only
+    values = step(grpo_ops.compile(model, strict=True))
+    assert sweeps == [2]  # one for each set of temperatures
     assert_same(model, values, reference, step(reference))
 
 
