@@ -30,7 +30,7 @@ from grpo_ops._torch_internals import base_of, graph_is_kept, is_fake
 from grpo_ops.kernels.statistics import late_logprobs
 from grpo_ops.logits.passes.consumers import LOGPROBS, LOGSUMEXP
 from grpo_ops.logits.saving import current_region
-from grpo_ops.ops.arguments import HeadArgs
+from grpo_ops.ops.arguments import HeadArgs, flatten_rows
 from grpo_ops.ops.open_sweep import NO_TARGET, logits_at, open_sweep
 from grpo_ops.ops.public import Statistics, linear_statistics
 from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
@@ -165,7 +165,7 @@ class _Cache:
 
     def sweep_missing(self, rows: Tensor, request: _Request) -> None:
         """For a request without tokens."""
-        head, row_scale = replace(request.head, hidden=_as_rows(request.head.hidden)), request.flat_row_scale
+        head, row_scale = replace(request.head, hidden=flatten_rows(request.head.hidden)), request.flat_row_scale
         if self._sweeps:
             at = self._find(rows, request, row_scale).missing()
             rows, head = rows[at], replace(head, hidden=head.hidden[at])
@@ -186,7 +186,7 @@ class _Cache:
         at = self._find(near, request, scales).missing()
         if len(at) == 0:
             return False
-        hidden = _as_rows(self._hidden if request.needs_gradient else self._hidden.detach())
+        hidden = flatten_rows(self._hidden if request.needs_gradient else self._hidden.detach())
         head = replace(request.head, hidden=hidden[near[at]])
         strategy = choose_strategy(head, trains_logprobs_alone=request.with_jacobian)
         # Over a long loop, each stretch's kept rows would add up to all of the logits.
@@ -226,7 +226,7 @@ class _Cache:
             if not torch.equal(self._targets.index_select(0, rows), tokens):
                 return None
         with torch.no_grad():
-            logits = logits_at(request.head.for_kernels(), _as_rows(request.head.hidden), tokens)
+            logits = logits_at(request.head.for_kernels(), flatten_rows(request.head.hidden), tokens)
             return late_logprobs(logits, request.flat_row_scale, found.read(LOGSUMEXP))
 
 
@@ -311,7 +311,3 @@ def _new_sweep(results: Statistics, *, is_open: bool) -> _Sweep:
         graph = _Lifetime()
         node.register_prehook(graph.note_backward)
     return _Sweep(Statistics(*(each.flatten() for each in results)), is_open, graph)
-
-
-def _as_rows(hidden: Tensor) -> Tensor:
-    return hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])

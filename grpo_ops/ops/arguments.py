@@ -4,6 +4,7 @@
 The loss has a group of its own, `losses.batch.Batch`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Generic, NamedTuple
@@ -156,6 +157,11 @@ class HeadArgs(Generic[T]):
 def refuse_trained_row_scale(trained: Trained) -> None:
     if "row_scale" in trained:
         raise ValueError("row_scale requires grad, and this op has no derivative for it; expected a detached tensor")
+
+
+def flatten_rows(hidden: Tensor) -> Tensor:
+    """`[..., H]` as `[N, H]`. N is spelled out, since -1 is ambiguous for an empty tensor."""
+    return hidden.reshape(math.prod(hidden.shape[:-1]), hidden.shape[-1])
 
 
 def zero_where_masked(values: Tensor, mask: Tensor | None) -> Tensor:

@@ -4,7 +4,6 @@ An op on logits has a twin whose name starts with `linear_`, which takes the hea
 them. The pass rewrites the one into the other.
 """
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from grpo_ops._modes import refuse_forward_mode
 from grpo_ops.kernels.head import accumulator_dtype, scale_and_cap
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.evaluation import is_row_local
-from grpo_ops.ops.arguments import HeadArgs, Targets, wanted_of
+from grpo_ops.ops.arguments import HeadArgs, Targets, flatten_rows, wanted_of
 from grpo_ops.ops.checks import check_ids
 from grpo_ops.ops.gather import gather_products, normalise_over, support_ids
 from grpo_ops.ops.objective import loss_sweep, objective, rows_with_gradient
@@ -141,8 +140,7 @@ def _flat(tensor: Tensor | None) -> Tensor | None:
 def _flatten(head: HeadArgs) -> HeadArgs:
     """The head with `[N, H]` hidden states, and the dtype that autocast now calls for."""
     refuse_forward_mode(*head.tensors.values())
-    rows = math.prod(head.hidden.shape[:-1])
-    return replace(head, hidden=head.hidden.reshape(rows, head.hidden.shape[-1]), dtype=head.gemm_dtype)
+    return replace(head, hidden=flatten_rows(head.hidden), dtype=head.gemm_dtype)
 
 
 def _logits_at(head: HeadArgs, ids: Tensor) -> Tensor:

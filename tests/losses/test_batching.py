@@ -73,6 +73,13 @@ def test_loss_from_logprobs_equals_grpo_loss(loss_type, seed):
     assert_near(_results(case, out), _results(case, _loss(case, keywords)), 1e-12, floor=1)
 
 
+def _draw_for_splitting(loss_type, seed):
+    """Without the entropy terms, which depend on the split."""
+    case, _, keywords = _draw(loss_type, seed, (1, 2, 9, 12))
+    config = dataclasses.replace(keywords["config"], entropy_coef=0.0, top_entropy_quantile=1.0)
+    return case, {**keywords, "config": config, "num_tokens": case.mask.sum()}
+
+
 def _accumulated(case, keywords, steps):
     parts = torch.arange(len(case.tokens)).chunk(steps)
     loss = sum(_loss(case, keywords, lambda x, rows=rows: x[rows], accumulation_steps=steps).loss for rows in parts)
@@ -82,9 +89,7 @@ def _accumulated(case, keywords, steps):
 @pytest.mark.parametrize("loss_type", [name for name in LOSS_TYPES if name != "bnpo"])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_split_into_micro_batches_does_not_matter(loss_type, seed):
-    case, _, keywords = _draw(loss_type, seed, (1, 2, 9, 12))
-    config = dataclasses.replace(keywords["config"], entropy_coef=0.0, top_entropy_quantile=1.0)
-    keywords = {**keywords, "config": config, "num_tokens": case.mask.sum()}
+    case, keywords = _draw_for_splitting(loss_type, seed)
     whole = _accumulated(case, keywords, 1)
     for steps in (2, 4):
         assert_near(_accumulated(case, keywords, steps), whole, 1e-12, floor=1e-3)
@@ -93,9 +98,7 @@ def test_the_split_into_micro_batches_does_not_matter(loss_type, seed):
 @pytest.mark.parametrize("loss_type", [name for name in LOSS_TYPES if name != "bnpo"])
 @pytest.mark.parametrize("seed", range(4))
 def test_with_both_counts_micro_batches_may_hold_unequal_numbers_of_rows(loss_type, seed):
-    case, _, keywords = _draw(loss_type, seed, (1, 2, 9, 12))
-    config = dataclasses.replace(keywords["config"], entropy_coef=0.0, top_entropy_quantile=1.0)
-    keywords = {**keywords, "config": config, "num_tokens": case.mask.sum()}
+    case, keywords = _draw_for_splitting(loss_type, seed)
     counts = {"num_sequences": [4, torch.tensor(4)][seed // 2], "accumulation_steps": 3}
     parts = slice(0, 3), slice(3, 4), slice(4, 4)
     loss = sum(_loss(case, keywords, lambda x, rows=rows: x[rows], **counts).loss for rows in parts)
