@@ -14,12 +14,14 @@ from grpo_ops.model.compile import compile, uncompile
 from grpo_ops.model.explanation import explain
 from grpo_ops.step.forward import completion_forward
 from grpo_ops.step.generation import generation_mode
+from grpo_ops.step.rollouts import Rollouts
 
 __all__ = [
     "DeferredLogits",
     "KernelOptions",
     "LossConfig",
     "LossOutput",
+    "Rollouts",
     "compile",
     "completion_forward",
     "defer_logits",

@@ -512,12 +512,30 @@ def fsdp_gathered_parameters() -> list[tuple[Tensor, Tensor, bool]]:
     found = []
     for reference in list(torch.distributed._composable_state._module_state_mapping.values()):
         if isinstance(state := reference(), fsdp._fully_shard._fsdp_state.FSDPState):
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            for group in groups:
-                if group is not None and group.is_unsharded:
+            for group in _fsdp_parameter_groups(state):
+                if group.is_unsharded:
                     reshards = group._reshard_after_forward
                     found += [(held.unsharded_param, held.sharded_param, reshards) for held in group.fsdp_params]
     return found
+
+
+@serves("the ranks of a model under FSDP")
+def fsdp_process_groups(module: Any) -> list["torch.distributed.ProcessGroup"]:
+    """The groups over which FSDP shards and replicates this module's parameters, if it is one of FSDP's units."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return []
+    if isinstance(module, fsdp.FullyShardedDataParallel):
+        return [module.process_group, *([module._inter_node_pg] if "HYBRID" in module.sharding_strategy.name else [])]
+    if not isinstance(module, fsdp.FSDPModule):
+        return []
+    meshes = [group.mesh_info for group in _fsdp_parameter_groups(module._get_fsdp_state())][:1]
+    names = "shard_process_group", "replicate_process_group"
+    return [getattr(mesh, name) for mesh in meshes for name in names if hasattr(mesh, name)]
+
+
+def _fsdp_parameter_groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
 
 
 @contextlib.contextmanager

@@ -66,13 +66,13 @@ def grpo_loss(
         return_entropy: Compute each token's entropy and its metric.
         config: The objective.
     """
-    _check_config(config, ref_logprobs, sampler_logprobs)
+    check_config(config, ref_logprobs, sampler_logprobs)
     with_entropy = bool(return_entropy) or needs_entropy(config)
     logits, targets = prepare_targets(logits, tokens, mask, temperature, support, with_entropy)
     _check_layout("tokens", tokens, cu_seqlens)
     known = dict(old_logprobs=old_logprobs, ref_logprobs=ref_logprobs, sampler_logprobs=sampler_logprobs)
     counts = dict(num_tokens=num_tokens, num_sequences=num_sequences)
-    batch = _prepare_batch(targets.tokens, advantages, known, cu_seqlens, counts, accumulation_steps, group, config)
+    batch = prepare_batch(targets.tokens, advantages, known, cu_seqlens, counts, accumulation_steps, group, config)
     if tokens.ndim == 1:
         rows = (targets.mask, targets.row_scale, targets.support)
         mask, row_scale, support = (None if tensor is None else tensor[None] for tensor in rows)
@@ -102,10 +102,10 @@ def loss_from_logprobs(
     """The objective of `grpo_loss` on `[B, T]` log-probs. The entropy mask and the entropy bonus need `entropy`."""
     validation.require_tensor("logprobs", logprobs, validation.FLOAT_DTYPES)
     _check_layout("logprobs", logprobs, cu_seqlens)
-    _check_config(config, ref_logprobs, sampler_logprobs)
+    check_config(config, ref_logprobs, sampler_logprobs)
     known = dict(old_logprobs=old_logprobs, ref_logprobs=ref_logprobs, sampler_logprobs=sampler_logprobs)
     counts = dict(num_tokens=num_tokens, num_sequences=num_sequences)
-    batch = _prepare_batch(logprobs, advantages, known, cu_seqlens, counts, accumulation_steps, group, config)
+    batch = prepare_batch(logprobs, advantages, known, cu_seqlens, counts, accumulation_steps, group, config)
     mask = prepare_mask(mask, logprobs.shape, logprobs.device)
     live = torch.ones_like(logprobs, dtype=torch.bool) if mask is None else checks.check_mask(mask) != 0
     logprobs = torch.where(live, logprobs.to(accumulator_dtype(logprobs.dtype)), 0)
@@ -136,7 +136,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor[None] if tensor.ndim == 1 else tensor
 
 
-def _prepare_batch(
+def prepare_batch(
     like: Tensor,  # has the tokens' shape and device
     advantages: Tensor,
     known: dict[str, Tensor | None],  # the old, reference and sampler log-probs, by their arguments' names
@@ -164,7 +164,7 @@ def _prepare_batch(
     )
 
 
-def _check_config(config: LossConfig, ref_logprobs: Tensor | None, sampler_logprobs: Tensor | None) -> None:
+def check_config(config: LossConfig, ref_logprobs: Tensor | None, sampler_logprobs: Tensor | None) -> None:
     if not isinstance(config, LossConfig):
         raise TypeError(f"config is a {type(config).__name__}; expected a grpo_ops.LossConfig")
     if config.beta != 0 and ref_logprobs is None:

@@ -1,7 +1,8 @@
 """Recognises DeepSpeed's parameters and hooks. It goes by attributes and names, so that DeepSpeed is never imported."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,24 @@ HOOK_NODES = "PreBackwardFunctionForModuleBackward", "PostBackwardFunctionModule
 def is_partitioned(parameter: Tensor) -> bool:
     """Whether ZeRO stage 3 manages this parameter."""
     return hasattr(parameter, "ds_id")
+
+
+def is_engine(module: object) -> bool:
+    return any(_is_from_deepspeed(kind) and kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__)
+
+
+@contextlib.contextmanager
+def before_the_boundary(engine: Any) -> Iterator[None]:
+    """Tells the engine that more backward passes follow before its step, whatever its own count of them says."""
+    if not getattr(engine, "managed_gradient_accumulation", lambda: True)():  # then only `step` is a boundary
+        yield
+        return
+    earlier = engine._is_gradient_accumulation_boundary
+    engine.set_gradient_accumulation_boundary(False)
+    try:
+        yield
+    finally:
+        engine.set_gradient_accumulation_boundary(earlier)
 
 
 def refuse_partitioned(weight: Tensor) -> None:

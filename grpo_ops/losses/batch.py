@@ -27,6 +27,7 @@ class Batch:
     group: str | None  # name of the process group that shares the entropy quantile
     config: LossConfig
     num_sequences: Tensor | None = field(default=None, kw_only=True)  # []
+    weights: Tensor | None = field(default=None, kw_only=True)  # [B, T, 3]: see `evaluation.token_weights`
     mask: Tensor = field(init=False)  # [B, T] of 0 and 1
     dtype: torch.dtype = field(init=False)
 

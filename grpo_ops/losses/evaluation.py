@@ -6,6 +6,9 @@ Two things can be told before any token is scored, and each saves GEMMs. `may_ha
 derivative will be zero, such as those with a zero advantage. `is_row_local` says whether a token's derivative needs
 only its own scores, so that its gradient can be taken in the same sweep. A ratio at the sequence level, for example,
 needs the whole sequence's log-probs first.
+
+Rows meet only in the denominators and in the entropy quantile. `token_weights` settles both for a whole batch, and with
+those weights any selection of its rows gives its own part of the batch's loss.
 """
 
 from dataclasses import dataclass, replace
@@ -32,6 +35,7 @@ class SharedTerms:
     correction: Tensor | None = None  # [B, T]: the sampler correction, if each sequence has one
     by_sequence: Tensor | None = None  # [B, T]: the derivative through a sequence's ratio
     by_entropy: Tensor | None = None  # [B, T]
+    kept: Tensor | None = None  # [B, T]: the tokens above the entropy quantile, if that is settled
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None, shared: Sha
     """Evaluates the objective at `[B, T]` scores. Only `evaluate_part` passes `shared`."""
     config = batch.config
     policy = _policy(batch, batch.select(logprobs))
-    shared = shared or SharedTerms(*_reduction(batch))
+    shared = shared or _known_terms(batch)
     reduction, steps = shared.reduction, shared.steps
     correction, by_sequence, by_entropy = shared.correction, shared.by_sequence, shared.by_entropy
 
@@ -65,8 +69,7 @@ def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None, shared: Sha
         weight = weight * _near_the_sampler(policy, config.off_policy_mask_threshold)
     kept = batch.live
     if config.top_entropy_quantile < 1:
-        assert entropy is not None
-        kept = kept & (entropy >= _entropy_threshold(batch, entropy))
+        kept = high_entropy_tokens(batch, entropy) if shared.kept is None else shared.kept
         weight = weight * kept
 
     # The policy term.
@@ -103,8 +106,28 @@ def evaluate(batch: Batch, logprobs: Tensor, entropy: Tensor | None, shared: Sha
             by_entropy = kept.to(batch.dtype) * bonus / kept.sum().clamp(min=1)
         loss = loss + batch.select(by_entropy * entropy).sum()
 
-    shared = SharedTerms(reduction, steps, correction, by_sequence, by_entropy)
+    shared = SharedTerms(reduction, steps, correction, by_sequence, by_entropy, shared.kept)
     return Objective(loss, by_logprobs, by_entropy, policy, policy_loss, None if kl is None else kl.value, shared)
+
+
+def token_weights(batch: Batch, kept: Tensor, kept_count: Tensor | int) -> Tensor:
+    """`[B, T, 3]`: each token's weight in the loss, its entropy's weight, and whether it has a policy term.
+
+    Args:
+        kept: The result of `high_entropy_tokens`.
+        kept_count: The number of kept tokens by which the entropy bonus divides, at least 1.
+    """
+    reduction, steps = _reduction(batch)
+    kept = kept.to(batch.dtype)
+    by_entropy = kept * (-batch.config.entropy_coef / batch.accumulation_steps) / kept_count
+    return torch.stack([(reduction / steps).expand_as(kept), by_entropy, kept], dim=-1)
+
+
+def _known_terms(batch: Batch) -> SharedTerms:
+    if batch.weights is None:
+        return SharedTerms(*_reduction(batch))
+    reduction, by_entropy, kept = batch.weights.to(batch.dtype).unbind(-1)
+    return SharedTerms(reduction, 1, by_entropy=by_entropy if batch.config.entropy_coef != 0 else None, kept=kept != 0)
 
 
 def evaluate_part(outline: Objective, index: Tensor, logprobs: Tensor, entropy: Tensor) -> Objective:
@@ -142,7 +165,7 @@ def is_row_local(batch: Batch) -> bool:
     """Whether each token's derivative depends on no other token's log-prob or entropy."""
     config = batch.config
     has_old = batch.old_logprobs is not None
-    if config.top_entropy_quantile < 1:
+    if config.top_entropy_quantile < 1 and batch.weights is None:
         return False
     if config.off_policy_mask_threshold is not None and (has_old or batch.sampler_logprobs is not None):
         return False
@@ -200,6 +223,14 @@ def _near_the_sampler(policy: formulas.Policy, threshold: float) -> Tensor:
     batch = policy.batch
     gap = policy.token_log_ratio if batch.sampler_logprobs is None else formulas.gap_to_sampler(batch, policy.logprobs)
     return (batch.token_advantages >= 0) | batch.spread(-batch.mean(gap) <= threshold)
+
+
+def high_entropy_tokens(batch: Batch, entropy: Tensor | None) -> Tensor:
+    """The unmasked tokens that `top_entropy_quantile` keeps."""
+    if batch.config.top_entropy_quantile >= 1:
+        return batch.live
+    assert entropy is not None
+    return batch.live & (entropy >= _entropy_threshold(batch, entropy))
 
 
 def _entropy_threshold(batch: Batch, entropy: Tensor) -> Tensor:

@@ -54,6 +54,17 @@ def measure(objective: Objective, entropy: Tensor | None) -> Tensor:
     return table
 
 
+def combine(name: str, parts: list[tuple[float, float]]) -> tuple[float, float]:
+    """One metric's value and count for a batch, from those of its parts, which have the whole batch's weights."""
+    if name == "policy_loss":
+        return sum(value for value, _ in parts), 1
+    parts = [(value, count) for value, count in parts if count] or [(0, 0)]
+    values, counts = torch.tensor(parts, dtype=torch.float64, device="cpu").T
+    if name.endswith(("min", "max")):
+        return float(values.min() if name.endswith("min") else values.max()), float(counts.sum())
+    return float(values @ counts / counts.sum().clamp(min=1)), float(counts.sum())
+
+
 def _all(values: Tensor) -> _Measured:
     return values, torch.ones_like(values, dtype=torch.bool)
 

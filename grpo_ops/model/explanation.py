@@ -40,7 +40,7 @@ from grpo_ops.model.overrides import STATE, request_for, state_within
 from grpo_ops.ops import public
 from grpo_ops.ops.mapping.definition import RowMap
 from grpo_ops.sharing.call import takes
-from grpo_ops.sharing.running import TURNED_OFF, Outcome, listening
+from grpo_ops.sharing.running import TURNED_OFF, Outcome, listening, plans
 from grpo_ops.sharing.sharer import Sharer
 from grpo_ops.sharing.trunk import base_model_of
 
@@ -124,7 +124,7 @@ def explain_forward(model: nn.Module, inputs: dict[str, Any]) -> Explanation:
     reporter = Collecting()
     options = vars(target)[STATE].options if STATE in vars(target) else ""
     setting = None if state is None else state.share_prefixes
-    sharer = Sharer(replace(request_for(base, state, inputs), is_strict=False), warns=False)
+    sharer = Sharer(replace(request_for(base, state, inputs), is_strict=False, warns=False))
     devices = list({parameter.device.index for parameter in target.parameters() if parameter.is_cuda})
     with (
         torch.no_grad(),
@@ -233,14 +233,16 @@ class StepExplanation:
     _uses: tuple[_Use, ...]
     _reasons: tuple[str, ...]
     _passes: tuple[Outcome, ...] = ()
+    _plans: tuple[object, ...] = ()
 
     def __repr__(self) -> str:
         lines = [self._of_logits()]
         if self._passes:
             lines += ["", "Shared prefixes:"]
-        for outcome, count in Counter(self._passes).items():
-            lines.append(f"  {outcome.describe()} (x {count})" if count > 1 else f"  {outcome.describe()}")
-        return "\n".join(lines)
+        # A plan has many passes, and counts their tokens itself.
+        for outcome, count in Counter(each.describe(counted=not self._plans) for each in self._passes).items():
+            lines.append(f"  {outcome} (x {count})" if count > 1 else f"  {outcome}")
+        return "\n\n".join(["\n".join(lines), *map(str, self._plans)])
 
     def _of_logits(self) -> str:
         if not self._uses:
@@ -303,10 +305,12 @@ def explain_step(model: nn.Module, step: Callable[[], object]) -> StepExplanatio
         stack.callback(collector.reset, collector.set(reporter))
         stack.callback(eager.watcher.reset, eager.watcher.set(watcher))
         passes = stack.enter_context(listening())
+        planned = stack.enter_context(plans.listening())
         events = cpu_events(step)
     found = tuple(watcher.found.values())
     _read_trace(events, found)
-    return StepExplanation(type(model).__name__, found, tuple(dict.fromkeys(reporter.reasons)), tuple(passes))
+    reasons = tuple(dict.fromkeys(reporter.reasons))
+    return StepExplanation(type(model).__name__, found, reasons, tuple(passes), tuple(planned))
 
 
 def _read_trace(events: list[Event], found: Sequence[_Use]) -> None:

@@ -33,6 +33,7 @@ from grpo_ops.kernels.attention.blockwise import KEY_ALIGNMENT
 from grpo_ops.kernels.attention.cuda import with_tiled_sdpa
 from grpo_ops.ops.schema import teach_flop_counters
 from grpo_ops.ops.tree_attention import tree_attention
+from grpo_ops.sharing.carry import Carry
 from grpo_ops.sharing.running import CannotShare, SharedPass, thread
 from grpo_ops.sharing.tree import Tree, take
 
@@ -56,10 +57,12 @@ _alive: weakref.WeakSet["Packing"] = weakref.WeakSet()
 class Packing(SharedPass):
     """One packed pass: its tree, as the attention layers need it. `exact` is passed to `Boxes`."""
 
-    def __init__(self, tree: Tree, *, exact: bool = False, is_compiled: bool = False) -> None:
+    def __init__(
+        self, tree: Tree, carry: Carry | None = None, *, exact: bool = False, is_compiled: bool = False
+    ) -> None:
         wrap_attention_lookups(_attention_while_packed, _mask_while_packed)
         teach_flop_counters()
-        self._tree, self._exact = tree, exact
+        self._tree, self.carry, self._exact = tree, carry, exact
         self.count, self.segments = tree.count, tree.for_attention()
         self.was_used = is_compiled  # by an attention layer; compiled code cannot record that, and is taken on trust
         self.why_boxes: str | None = None  # the reason of the first layer that needed them
@@ -146,8 +149,15 @@ def _attend_packed(
         _require_one_row(packing, operands)
         refuse_forward_mode(*operands)
     with packing.around_our_code():
+        operands = query, *_with_carried(packing, module, key, value)
         query, key, value = (each.squeeze(0).transpose(0, 1).to(gemm_dtype(each, each)) for each in operands)
         return tree_attention(query, key, value, packing.segments, scale, mask._window).attended[None], None
+
+
+def _with_carried(packing: Packing, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    if packing.carry is None:
+        return key, value
+    return packing.carry.joined(layer, "key", key), packing.carry.joined(layer, "value", value)
 
 
 def _why_not_the_op(
@@ -205,6 +215,7 @@ def _attend_in_boxes(
     packing.why_boxes = packing.why_boxes or why
     with packing.around_our_code():
         boxes = packing.boxes
+        key, value = _with_carried(packing, module, key, value)
         queries = _cut(query, boxes.queries, [(box.rows, box.end - box.start) for box in boxes.each])
         keys, values = (_cut(each, boxes.keys, [(box.rows, box.end) for box in boxes.each]) for each in (key, value))
     results = []
@@ -266,7 +277,7 @@ class Boxes:
             keys.append(paths.flatten())
             firsts.append(done - box.start + (box.end - box.start) * torch.arange(box.rows, device=device))
             done += len(queries[-1])
-        self.queries, self.keys = torch.cat(queries), torch.cat(keys)
+        self.queries, self.keys = tree.tokens_of(torch.cat(queries)), torch.cat(keys)
         rows, depths = tree.owners
         self.results = torch.cat(firsts)[order.argsort()[rows]] + depths  # each token's place among the queries
 

@@ -5,6 +5,7 @@ An audit is therefore due at the first call, whenever the batch has grown well b
 fixed interval. A row alone rounds otherwise than in its batch, so the audit sees only gross faults.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from grpo_ops._modes import RandomState
 from grpo_ops.sharing.call import ModelCall, name_of_ids, takes
 from grpo_ops.sharing.probe import Verdict
 from grpo_ops.sharing.tree import Tree
-from grpo_ops.sharing.trial import last_hidden_states, leaving_no_trace, token_errors
+from grpo_ops.sharing.trial import WithoutDropout, last_hidden_states, leaving_no_trace, token_errors
 from grpo_ops.sharing.trunk import Trunk
 
 _INTERVAL = 256  # calls
@@ -49,9 +50,10 @@ def why_it_differs(
     if passes[0] == passes[1] and not trunk.groups:
         passes.pop()
     errors = []
+    dropout = WithoutDropout() if verdict.has_dropout else contextlib.nullcontext()
     for rows in passes:
         # Uncompiled, flex attention builds all scores of a row.
-        with leaving_no_trace(trunk, may_compile="flex_attention" in trunk.implementations):
+        with leaving_no_trace(trunk, may_compile="flex_attention" in trunk.implementations), dropout:
             before.restore()
             plain = forward(**_inputs_of(call, rows))
         if tree is not None:
@@ -85,7 +87,8 @@ def _inputs_of(call: ModelCall, rows: slice) -> dict[str, Any]:
 
 def _mask_of(call: ModelCall, tree: Tree) -> Tensor:
     columns = torch.arange(tree.width, device=tree.lengths.device)
-    return call.per_token.get("attention_mask", columns < tree.lengths[tree.order.argsort(), None])
+    mask = call.per_token.get("attention_mask", columns < tree.lengths[tree.order.argsort(), None])
+    return mask * (columns >= tree.carried).to(mask.device)
 
 
 def _errors(verdict: Verdict, ours: Tensor, expected: Tensor, mask: Tensor) -> list[float]:

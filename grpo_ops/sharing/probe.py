@@ -28,10 +28,11 @@ from grpo_ops.distributed.wrappers import is_sharded
 from grpo_ops.sharing import forms
 from grpo_ops.sharing.attention import Packing
 from grpo_ops.sharing.call import name_of_ids, special_ids, takes, text_config
+from grpo_ops.sharing.carry import Carry, Piece
 from grpo_ops.sharing.running import PACKED, TOKEN_WISE, CannotShare
 from grpo_ops.sharing.survey import PackedWatch, Survey, Watch
 from grpo_ops.sharing.tree import Tree
-from grpo_ops.sharing.trial import ModuleStates, last_hidden_states, leaving_no_trace, token_errors
+from grpo_ops.sharing.trial import ModuleStates, WithoutDropout, last_hidden_states, leaving_no_trace, token_errors
 from grpo_ops.sharing.trunk import Trunk, trunks_of
 
 # Three rows of 11 tokens, of which 23 are distinct: sizes that a model's other dimensions are unlikely to have.
@@ -45,7 +46,11 @@ _ROUNDING = 2e-5  # between runs of equal shapes
 _GROSS, _GROSS_IN_LOW_PRECISION = 1e-2, 0.1  # between runs of different shapes
 # An accelerator's sums, such as those of experts' results, come in no fixed order. A CPU's runs give the same bits.
 _REPEATS_ON_CPU, _REPEATS_ON_DEVICE = 0, 3
-DRAWS = "it draws random numbers, and a prefix's rows would share one draw: set lora_dropout, and any other noise, to 0"
+DRAWS = "it draws random numbers, and a prefix's rows would share one draw: set its noise to 0"
+DROPS_OUT = (
+    "it draws random numbers for dropout, which a prefix's rows may share only if the loss is a sum over rows: use "
+    "grpo_ops.Rollouts, or set lora_dropout, and any other dropout, to 0"
+)
 # Errors that say nothing about the model, and may be gone at the next call.
 _MAY_PASS = torch.OutOfMemoryError, MemoryError, OSError, torch.AcceleratorError
 _MAY_PASS_IF_IT_SAYS = re.compile(r"allocate memory|out of memory|not enough memory|bad_alloc|ALLOC_FAILED|NCCL|gloo")
@@ -63,6 +68,8 @@ class Verdict:
     why_not_packed: str | None = None
     why_not_token_wise: str | None = None
     why_boxes: str | None = None  # why some layer cannot use the attention op
+    why_not_carried: str | None = None  # why a packed pass cannot use an earlier one's prefix
+    has_dropout: bool = False  # the probe and the audit skip it
     has_run: bool = False  # whether the model could be run at all
     blocks: tuple[int, ...] = ()  # the token-wise ones, as indices into `Trunk.modules`, which keep no model alive
     packs_left_padding: bool = False  # even without position_ids
@@ -77,22 +84,24 @@ class Verdict:
         """The relative difference that is a gross fault, and no rounding."""
         return _GROSS_IN_LOW_PRECISION if self.is_low_precision else _GROSS
 
-    @property
-    def why_plain(self) -> str | None:
+    def why_plain(self, *, shares_dropout: bool = False) -> str | None:
         if self.why_not_packed is None or self.why_not_token_wise is None:
-            return None
+            return DROPS_OUT if self.has_dropout and not shares_dropout else None
         return ", and ".join(dict.fromkeys([self.why_not_packed, self.why_not_token_wise]))
 
 
 def probe(trunk: Trunk, forward: Callable[..., Any], *, left_padding: bool) -> Verdict:
     verdict = Verdict()
-    with leaving_no_trace(trunk) as has_drawn, Watch() as watch:
+    with leaving_no_trace(trunk) as has_drawn, WithoutDropout() as dropout, Watch() as watch:
         runs = _Runs(trunk, forward, watch, verdict)
         why_plain = _why_it_fails(functools.partial(runs.check_plain, has_drawn), "alone")
         verdict.why_not_packed = why_plain or _why_it_fails(runs.check_packed, "packed")
         verdict.why_not_token_wise = why_plain or _why_it_fails(runs.check_token_wise, "token-wise")
+        if runs.packed_has_run:
+            verdict.why_not_carried = trunk.why_not_carried() or _why_it_fails(runs.check_carried, "carried")
         if left_padding and runs.packed_has_run:
             verdict.packs_left_padding = _why_it_fails(runs.check_left_padding, "packed") is None
+    verdict.has_dropout = dropout.has_skipped
     if why_plain is None and runs.why_rows_differ is not None:
         verdict.why_not_packed = verdict.why_not_token_wise = runs.why_rows_differ
     return verdict
@@ -221,15 +230,27 @@ class _Runs:
             raise CannotShare("a row's results depend on its padding")
 
     def _run_packed(
-        self, ids: Tensor, tree: Tree, mask: Tensor | None = None, watch: PackedWatch | None = None
+        self,
+        ids: Tensor,
+        tree: Tree,
+        mask: Tensor | None = None,
+        watch: PackedWatch | None = None,
+        carry: Carry | None = None,
     ) -> Tensor:
-        packing = Packing(tree, exact=True)
+        packing = Packing(tree, carry, exact=True)
         if watch is not None:
             packing.around_trunk, packing.around_attention = watch.around_trunk, watch.around_attention
             packing.around_our_code = watch.around_our_code
         values = self._run(ids, mask, functools.partial(forms.run_packed, self._trunk.module, tree, packing))
         self._verdict.why_boxes = packing.why_boxes
         return values
+
+    def check_carried(self) -> None:
+        ids, piece = self._ids, Piece(_PREFIX)
+        self._run_packed(ids[:1, :_PREFIX], self._tree(ids[:1, :_PREFIX]), carry=Carry(keeps=piece))
+        ours = self._run_packed(ids, self._tree(ids).after(_PREFIX), carry=Carry((piece,)))
+        if self._differ_grossly(ours[:, _PREFIX:], self._plain[:, _PREFIX:]):
+            raise CannotShare("its tokens need more of their prefix than its keys and values")
 
     def check_left_padding(self) -> None:
         """Some models count positions from a row's first token, and others from the batch's first column."""
@@ -287,35 +308,20 @@ def rule_out(trunk: Trunk, form: str, why: str) -> None:
         verdict.audited_length = 0  # the next form is audited at once
 
 
-def _verdict_between_calls(trunk: Trunk, *, left_padding: bool) -> Verdict | None:
-    """Probes outside a call. Returns None if the model lacks its weights, its device or the other ranks to run."""
-    if is_sharded(trunk.model) or any(parameter.is_meta for parameter in trunk.model.parameters()):
-        return None
-    with forms.handled({trunk.module: forms.pass_on}):
-        verdict = verdict_on(trunk, trunk.module.forward, left_padding=left_padding)
-    if not verdict.has_run:
-        _verdicts.pop(trunk.model, None)
-    return verdict if verdict.has_run else None
-
-
 def require_sharing(model: nn.Module) -> None:
+    """Probes outside a call, unless the model lacks its weights, its device or the other ranks to run."""
     trunk = Trunk(model, trunks_of(model)[-1])
     if why := trunk.why_not_probed():
         raise refusal(model, why)
-    verdict = _verdict_between_calls(trunk, left_padding=True)
-    if verdict is not None and verdict.why_plain:
-        raise refusal(model, verdict.why_plain)
+    if is_sharded(model) or any(parameter.is_meta for parameter in model.parameters()):
+        return
+    with forms.handled({trunk.module: forms.pass_on}):
+        verdict = verdict_on(trunk, trunk.module.forward, left_padding=True)
+    if not verdict.has_run:
+        _verdicts.pop(model, None)
+    elif why := verdict.why_plain():
+        raise refusal(model, why)
 
 
 def refusal(model: nn.Module, why: str) -> ValueError:
     return ValueError(f"share_prefixes and strict are set, but this {type(model).__name__} cannot share, because {why}")
-
-
-def is_known_to_share(model: nn.Module, *, is_trusted: bool) -> bool:
-    """Whether the model can take a shared form. One that cannot be probed here is judged by its calls so far."""
-    trunk = Trunk(model, trunks_of(model)[-1])
-    if trunk.why_not_probed() or (trunk.why_unknown and not is_trusted):
-        return False
-    verdict = _verdict_between_calls(trunk, left_padding=False)
-    verdicts = list(_verdicts.get(model, {}).values()) if verdict is None else [verdict]
-    return bool(verdicts) and not any(each.why_plain for each in verdicts)

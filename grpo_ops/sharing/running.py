@@ -15,11 +15,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from grpo_ops._patches import wrap_checkpointed_functions
 
 PACKED, TOKEN_WISE, PLAIN = "packed", "token-wise", "plain"
+Report = TypeVar("Report")
 
 
 class CannotShare(Exception):
@@ -73,6 +74,7 @@ class Outcome(NamedTuple):
     distinct: int = 0  # tokens
     total: int = 0  # places in the batch, padding included
     why_boxes: str | None = None  # why the packed form does not use the attention op
+    why_not_carried: str | None = None  # why the packed form could not use a prefix of an earlier pass
 
     def describe(self, *, counted: bool = True) -> str:
         text = self.form if self.why is None else f"{self.form}, because {self.why}"
@@ -86,20 +88,29 @@ class Outcome(NamedTuple):
 
 
 TURNED_OFF = Outcome(PLAIN, "share_prefixes is False")
-_listeners: ContextVar[tuple[list[Outcome], ...]] = ContextVar("grpo_ops_outcomes", default=())
 
 
-@contextlib.contextmanager
-def listening() -> Iterator[list[Outcome]]:
-    """Collects the outcome of each call within the block. Blocks nest, and all of them get it."""
-    outcomes: list[Outcome] = []
-    token = _listeners.set((*_listeners.get(), outcomes))
-    try:
-        yield outcomes
-    finally:
-        _listeners.reset(token)
+class Listeners(Generic[Report]):
+    """Hands reports of one kind to whoever is listening for them in this thread."""
+
+    def __init__(self, name: str) -> None:
+        self._lists: ContextVar[tuple[list[Report], ...]] = ContextVar(name, default=())
+
+    @contextlib.contextmanager
+    def listening(self, *, alone: bool = False) -> Iterator[list[Report]]:
+        """Collects the reports of the block. Blocks nest, and all of them get each, unless an inner one is `alone`."""
+        reports: list[Report] = []
+        token = self._lists.set((reports,) if alone else (*self._lists.get(), reports))
+        try:
+            yield reports
+        finally:
+            self._lists.reset(token)
+
+    def record(self, report: Report) -> None:
+        for reports in self._lists.get():
+            reports.append(report)
 
 
-def record_outcome(outcome: Outcome) -> None:
-    for outcomes in _listeners.get():
-        outcomes.append(outcome)
+_outcomes = Listeners[Outcome]("grpo_ops_outcomes")
+listening, record_outcome = _outcomes.listening, _outcomes.record
+plans = Listeners[object]("grpo_ops_plans")  # of `Rollouts`, for `explain` to print

@@ -16,7 +16,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,12 +27,15 @@ from grpo_ops.distributed.wrappers import is_distributed, on_any_rank
 from grpo_ops.sharing import audit, forms
 from grpo_ops.sharing.attention import Packing
 from grpo_ops.sharing.call import ModelCall, by_name, name_of_ids
+from grpo_ops.sharing.carry import Carry
 from grpo_ops.sharing.probe import DRAWS, Verdict, has_verdict, refusal, rule_out, verdict_on
 from grpo_ops.sharing.running import PACKED, PLAIN, TOKEN_WISE, CannotShare, Outcome, record_outcome
 from grpo_ops.sharing.tree import Tree
+from grpo_ops.sharing.trial import WithoutDropout, leaving_no_trace
 from grpo_ops.sharing.trunk import Trunk, trunks_of
 
 _LEAST_SAVING = {PACKED: 1 / 16, TOKEN_WISE: 1 / 8}  # of the tokens: below it, gathering costs what it saves
+_COMPILED = "carried keys would break torch.compile's graphs: compile it with grpo_ops.compile(trunk_backend=...)"
 _warned_of: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
@@ -66,16 +69,19 @@ class SharingRequest:
     model: nn.Module
     is_trusted: bool = False  # by share_prefixes=True: the user answers for custom code
     is_strict: bool = False
+    warns: bool = True
     compiled_blocks: Sequence[nn.Module] = ()  # by trunk_backend, which allows breaks in their graphs
     planned: PlannedTree | None = None
     has_labels: bool = False  # then the model's own loss may read logits at padding
+    shares_dropout: bool = False  # whether a prefix's rows may share its draw, as they may in a sum over rows
+    carry: Carry | None = None  # for the packed form
 
 
 class Sharer:
     """Serves one call of `request.model`."""
 
-    def __init__(self, request: SharingRequest, *, warns: bool = True) -> None:
-        self.request, self._warns = request, warns
+    def __init__(self, request: SharingRequest) -> None:
+        self.request = request
         self.trunks = trunks_of(request.model)
         self._is_running = self._has_run = False
 
@@ -132,16 +138,20 @@ class Sharer:
             self._warn_once(choice.outcome.form, why)
 
     def _warn_once(self, form: str, why: str) -> None:
-        model = self.request.model
-        reasons = _warned_of.setdefault(model, set())
-        if self._warns and why not in reasons:
-            reasons.add(why)
-            loss = "shares no prefixes" if form == PLAIN else "shares prefixes only in its linear layers"
-            warnings.warn(
-                f"grpo_ops: this {type(model).__name__} {loss}, which costs time and memory, because "
-                f"{why}. With share_prefixes=False, grpo_ops.compile silences this.",
-                stacklevel=1,
-            )
+        loss = "shares no prefixes" if form == PLAIN else "shares prefixes only in its linear layers"
+        if self.request.warns:
+            warn_once(self.request.model, loss, why)
+
+
+def warn_once(model: nn.Module, loss: str, why: str) -> None:
+    reasons = _warned_of.setdefault(model, set())
+    if why not in reasons:
+        reasons.add(why)
+        warnings.warn(
+            f"grpo_ops: this {type(model).__name__} {loss}, which costs time and memory, because "
+            f"{why}. With share_prefixes=False, grpo_ops.compile silences this.",
+            stacklevel=1,
+        )
 
 
 @dataclass(frozen=True)
@@ -185,7 +195,7 @@ class FormChooser:
 
         # A batch with too little to share ends here, unless other ranks may wait for this one to probe, or a model that
         # cannot share must raise.
-        why_needless = None if tree is None else _why_too_little_is_saved(tree, PACKED)
+        why_needless = None if tree is None or request.carry else _why_too_little_is_saved(tree, PACKED)
         if why_needless and not is_distributed() and not request.is_strict:
             return _plain(why_needless)
 
@@ -195,7 +205,7 @@ class FormChooser:
         why_plain = why_model_is_plain or self._why_the_call_is_plain()
         verdict = self._verdict(is_plain=why_plain is not None)
         if verdict is not None:
-            why_plain = why_model_is_plain = verdict.why_plain
+            why_plain = why_model_is_plain = verdict.why_plain(shares_dropout=request.shares_dropout)
         if why_model_is_plain and request.is_strict:
             raise refusal(request.model, why_model_is_plain)
         if why := why_needless or why_plain:
@@ -217,7 +227,13 @@ class FormChooser:
             tree, may_pack = call.tree(packs=why_not_packed is None, packs_left_padding=packs_left_padding)
             if why_not_packed is None and not may_pack:
                 why_not_packed = "its rows have gaps, restarts or padding that counts for the positions"
-        return self._shared(verdict, tree, why_not_packed, call.module, is_compiled or bool(request.compiled_blocks))
+        choice = self._shared(verdict, tree, why_not_packed, call.module, is_compiled or bool(request.compiled_blocks))
+        if choice.packing is None:
+            return choice
+        why_not_carried = verdict.why_not_carried or (_COMPILED if is_compiled else None)
+        if self._planned_tree is None:
+            why_not_carried = "its trunk gets other ids, masks or positions than the model does"
+        return replace(choice, outcome=choice.outcome._replace(why_not_carried=why_not_carried))
 
     def _why_the_call_is_plain(self) -> str | None:
         if self._request.planned and self._request.planned.tree is None:
@@ -245,10 +261,12 @@ class FormChooser:
     ) -> FormChoice:
         """Shares `tree` in `module`, packed or else token-wise, unless that form is unfit or would save too little."""
         form = TOKEN_WISE if why_not_packed else PACKED
+        carry = self._request.carry if form == PACKED else None
+        tree = tree if carry is None else tree.after(carry.length)
         outcome = Outcome(form, why_not_packed, tree.count, tree.total, verdict.why_boxes if form == PACKED else None)
         is_possible = form == PACKED or not verdict.why_not_token_wise
         has_head = module is self._call.model
-        if why := _why_too_little_is_saved(tree, form):
+        if carry is None and (why := _why_too_little_is_saved(tree, form)):
             if is_possible:
                 why += f"; with more to save, it is {outcome.describe(counted=False)}"
             return _plain(why, verdict, warns=False)
@@ -257,7 +275,7 @@ class FormChooser:
         if has_head and self._call.asks_for_outputs:
             return _plain("the call asks for more than logits, and the model has no trunk that returns them", verdict)
         if form == PACKED:
-            packing = Packing(tree, is_compiled=is_compiled)
+            packing = Packing(tree, carry, is_compiled=is_compiled)
             run = functools.partial(forms.run_packed, module, tree, packing)
             return FormChoice(outcome, run, verdict, tree=tree, packing=packing)
         blocks = [self._trunk.modules[at] for at in verdict.blocks]
@@ -303,6 +321,8 @@ class FormChooser:
         is_due = tree is not None and not may_hang and audit.is_due(verdict, tree)
         if not on_any_rank(trunk.groups, trunk.device, is_due)[0]:
             return True
+        if verdict.has_dropout:
+            output, tree = self._run_without_dropout(choice)
         why = audit.why_it_differs(trunk, self._forward, self._call, self._random_state, output, verdict, tree)
         # Ranks may have taken different forms, so they compare notes on each.
         failed_here = [why is not None and form == each for each in (PACKED, TOKEN_WISE)]
@@ -311,6 +331,15 @@ class FormChooser:
             if has_failed:
                 self._rule_out(each, why or "a row on another rank differed from its plain forward pass")
         return not any(failed)
+
+    def _run_without_dropout(self, choice: FormChoice) -> tuple[object, Tree | None]:
+        """Runs the call again, for the audit. A carried prefix had its dropout, so that runs again too."""
+        run, tree = choice.run, choice.final.tree
+        if tree is not None and choice.packing is not None:
+            tree = tree.after(0)
+            run = functools.partial(forms.run_packed, self._call.module, tree, Packing(tree))
+        with leaving_no_trace(self._trunk), WithoutDropout():
+            return run(self._forward, (), dict(self._call.inputs)), tree
 
     @without_dynamo
     def give_up(self, choice: FormChoice, why: str) -> None:

@@ -72,12 +72,20 @@ class Tree:
         self.segments = list(zip(on_host[rows : 2 * rows], on_host[2 * rows :], strict=True))  # (start, end)
         self.count = sum(end - start for start, end in self.segments)
         self.total = rows * width
+        self.carried = self.segments[0][0]  # see `after`
 
     @classmethod
     def given(cls, shared: list[int], lengths: list[int], like: Tensor, starts: Tensor | None = None) -> "Tree":
         """The tree of the batch `like`, whose rows are in order already and whose overlaps are known."""
         values = [*range(len(shared)), *shared, *lengths]
         return cls(torch.tensor(values, device=like.device).view(3, -1), values, like.shape[1], starts)
+
+    def after(self, carried: int) -> "Tree":
+        """This tree without the first tokens that all rows share. Those are still keys, which a `Carry` supplies."""
+        (_, length), *others = self.segments
+        starts, ends = zip((carried, length), *others, strict=True)
+        found = torch.stack([self.order, nn.functional.pad(self.shared[1:], (1, 0), value=carried), self.lengths])
+        return Tree(found, [*self.rows, *starts, *ends], self.width, self.starts)
 
     @cached_property
     def owners(self) -> tuple[Tensor, Tensor]:
@@ -94,19 +102,25 @@ class Tree:
 
     @cached_property
     def paths(self) -> Tensor:
-        """`[B, width]`: the numbers of each row's tokens, with rows in sorted order. Padding repeats the last one."""
+        """`[B, width]`: the numbers of each row's keys, with rows in sorted order. Padding repeats the last one.
+
+        The carried keys come first, so a token's key has the token's number plus `carried`.
+        """
         depths, lengths = torch.arange(self.width, device=self.order.device), self.lengths[:, None]
         is_own = (depths >= self.shared[:, None]) & (depths < lengths)
-        latest = (self._offsets[:, None] + depths).where(is_own, 0).cummax(0).values
+        latest = (self._offsets[:, None] + self.carried + depths).where(is_own, depths).cummax(0).values
         return latest.gather(1, depths.minimum(lengths - 1).clamp(min=0))
 
     @cached_property
     def index(self) -> Tensor:
-        """`[B, width]`: the number of the token at each place of the batch."""
-        paths = self.paths[self.order.argsort()]
+        """`[B, width]`: the number of the token at each place of the batch. Carried places get the first."""
+        paths = self.tokens_of(self.paths[self.order.argsort()])
         if self.starts is None:
             return paths
         return paths.gather(1, (torch.arange(self.width, device=paths.device) - self.starts[:, None]).clamp(min=0))
+
+    def tokens_of(self, keys: Tensor) -> Tensor:
+        return (keys - self.carried).clamp(min=0) if self.carried else keys
 
     def for_attention(self) -> Segments:
         """Describes the segments that are not empty, and the keys on each one's path, for the attention op."""

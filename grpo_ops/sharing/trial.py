@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from grpo_ops import _torch_internals as internals
 from grpo_ops._heads import has_packed_weights
@@ -34,6 +35,10 @@ from grpo_ops.sharing.trunk import Trunk
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _LARGEST_COPY = 2**20  # entries of a matrix; a larger one is a table or a mask
+_DROPOUT_RATES: dict[object, str] = {
+    nn.functional.dropout: "p",
+    nn.functional.scaled_dot_product_attention: "dropout_p",
+}
 _one_at_a_time = threading.RLock()
 
 
@@ -59,6 +64,25 @@ def leaving_no_trace(trunk: Trunk, *, may_compile: bool = False) -> Iterator[Cal
         stack.enter_context(internals.without_dispatch_modes())  # or a counter of FLOPs would count these
         stack.enter_context(without_global_module_hooks())  # such as that counter's
         yield random_state.have_devices_drawn
+
+
+class WithoutDropout(TorchFunctionMode):
+    """Skips dropout, so that two runs can be compared. Any other noise is still drawn."""
+
+    has_skipped = False
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        rate = _DROPOUT_RATES.get(function)
+        if rate in kwargs and kwargs[rate] and kwargs.get("training", True):
+            self.has_skipped, kwargs = True, kwargs | {rate: 0.0}
+        return function(*args, **kwargs)
 
 
 def last_hidden_states(output: object, rows: int) -> Tensor:

@@ -29,6 +29,7 @@ _SPLITS_THE_TRUNK = re.compile(
     r"|deepspeed.(moe|sequence|runtime.sequence_parallel)"
 )
 _PEFT_METHOD = re.compile(r"peft.tuners.")  # its hooks hand a layer something for each row or token
+_SCALED_BY_LENGTH = re.compile(r"dynamic|longrope")
 _ROW_WISE_VARIANTS = "Dora"  # others of PEFT's may depend on a token's place in the batch
 _CONTAINERS = {nn.ModuleDict, nn.ModuleList, nn.ParameterDict}  # they never run, and are most of a model with adapters
 # Attributes of these types are neither code nor switches, and are skipped.
@@ -186,6 +187,15 @@ class Trunk:
             if table.scale_grad_by_freq or table.max_norm:
                 option = "scale_grad_by_freq" if table.scale_grad_by_freq else "max_norm"
                 return f"an embedding has {option}, and so depends on which tokens it is given"
+        return None
+
+    def why_not_carried(self) -> str | None:
+        """Names what is decided once for a whole pass, and so could differ between a prefix and the rest of its row."""
+        for module in (self.module, *self.modules):
+            if _SCALED_BY_LENGTH.search(str(vars(module).get("rope_type"))):
+                return "its rotary embedding depends on the length of the row"
+            if module.training and vars(module).get("layerdrop"):
+                return "it drops layers at random"
         return None
 
     def has_compiled_parts(self, besides: Sequence[nn.Module]) -> bool:

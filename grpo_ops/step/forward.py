@@ -14,6 +14,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Collection, Iterator, MutableMapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -72,8 +73,8 @@ def completion_forward(
         The model's output. Its `logits` are deferred and `[B, T, V]`: `logits[b, t]` predicts `completion_ids[b, t]`.
     """
     _check_ids(prompt_ids, completion_ids)
-    _check_inputs(model_inputs)
-    _check_token_types(model_inputs, prompt_ids, completion_ids)
+    check_inputs(model_inputs)
+    check_token_types(model_inputs, prompt_ids, completion_ids)
     model_inputs.pop("logits_to_keep", None)  # deferred rows cost nothing, and the layout moves those that are wanted
     input_ids = torch.cat([prompt_ids, completion_ids], dim=1)
     layout = Layout.of(
@@ -99,9 +100,17 @@ def shares_prefixes(model: nn.Module) -> bool:
 
 
 def forward_in_layout(
-    model: nn.Module, input_ids: Tensor, layout: Layout, model_inputs: dict[str, Any], align: Collection[str | int] = ()
+    model: nn.Module,
+    input_ids: Tensor,
+    layout: Layout,
+    model_inputs: dict[str, Any],
+    align: Collection[str | int] = (),
+    **sharing_settings: Any,
 ) -> Any:
-    """`completion_forward` without its checks, for `[B, P + T]` ids whose layout the caller has made."""
+    """`completion_forward` without its checks, for `[B, P + T]` ids whose layout the caller has made.
+
+    `sharing_settings` are further fields of the `SharingRequest`.
+    """
     inner = policy_within(model)
     base, state = base_model_of(inner), state_within(inner)
     # PEFT's forward takes anything, so the signature that counts is that of the model within it.
@@ -118,7 +127,7 @@ def forward_in_layout(
         inputs["attention_mask"] = layout.attention_mask
     takes_only_keywords = [each.kind for each in parameters.values()][1:] == [inspect.Parameter.VAR_KEYWORD]
     by_name = "input_ids" in parameters or takes_only_keywords
-    sharing = _sharing(base, state, layout, input_ids, inputs)
+    sharing = _sharing(base, state, layout, input_ids, inputs, sharing_settings)
     with _deferring(inner, state), gradients_through_checkpoints(base), sharing:
         output = model(input_ids=input_ids, **inputs) if by_name else model(input_ids, **inputs)
     return _aligned(SimpleNamespace(logits=output) if isinstance(output, Tensor) else output, layout, align)
@@ -135,7 +144,7 @@ def _check_ids(prompt_ids: Tensor, completion_ids: Tensor) -> None:
         raise ValueError(f"completion_ids is on {completion_ids.device}; expected {prompt_ids.device}, as prompt_ids")
 
 
-def _check_inputs(model_inputs: dict[str, Any]) -> None:
+def check_inputs(model_inputs: dict[str, Any]) -> None:
     for name, instead in _REFUSED_INPUTS.items():
         if model_inputs.pop(name, None) is not None:
             raise TypeError(f"{name} is given; expected {instead}")
@@ -145,7 +154,7 @@ def _check_inputs(model_inputs: dict[str, Any]) -> None:
             raise TypeError(f"{name} holds earlier tokens; expected {_REFUSED_INPUTS['past_key_values']}")
 
 
-def _check_token_types(model_inputs: dict[str, Any], prompt_ids: Tensor, completion_ids: Tensor) -> None:
+def check_token_types(model_inputs: dict[str, Any], prompt_ids: Tensor, completion_ids: Tensor) -> None:
     """Refuses types that are 0 on images too. Type 0 then marks a prefix that looks ahead, as the completion would."""
     types = model_inputs.get("token_type_ids")
     is_continued = isinstance(types, Tensor) and types.shape == prompt_ids.shape and completion_ids.numel() > 0
@@ -178,14 +187,13 @@ def _needs_mask(model: nn.Module, inputs: dict[str, Any], device: torch.device) 
 
 
 def _sharing(
-    model: nn.Module, state: State | None, layout: Layout, ids: Tensor, inputs: dict[str, Any]
+    model: nn.Module, state: State | None, layout: Layout, ids: Tensor, inputs: dict[str, Any], settings: dict[str, Any]
 ) -> contextlib.AbstractContextManager[None]:
     if not layout.shares:
         record_outcome(TURNED_OFF)
         return contextlib.nullcontext()
-    request = request_for(model, state, inputs)
-    request.planned = PlannedTree(layout.tree, ids, inputs.get("attention_mask"))
-    return Sharer(request).installed()
+    planned = PlannedTree(layout.tree, ids, inputs.get("attention_mask"))
+    return Sharer(replace(request_for(model, state, inputs), planned=planned, **settings)).installed()
 
 
 def _deferring(model: nn.Module, state: State | None) -> contextlib.AbstractContextManager[None]:

@@ -9,6 +9,7 @@ Every other input with an entry for each token moves in the same way, and `Layou
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from grpo_ops.sharing.call import MEDIA
 from grpo_ops.sharing.tree import Tree, overlaps
 
 # A processor gives these for the prompt alone, so they may be as wide as the prompt or as the whole row.
-_PER_TOKEN = re.compile(r".*type_ids|position_ids|cross_attention_mask")
+PER_TOKEN = re.compile(r".*type_ids|position_ids|cross_attention_mask")
 
 
 @dataclass(frozen=True)
@@ -116,26 +117,32 @@ class Layout:
         """Moves a model input that has an entry for each token, and returns any other as it is."""
         batch, completion_width = self.predictors.shape
         whole = batch, self.prompt_width + completion_width
-        if value is None or not _PER_TOKEN.fullmatch(name):
+        if value is None or not PER_TOKEN.fullmatch(name):
             per_token = isinstance(value, Tensor) and value.shape[:2] == whole and not MEDIA.search(name)
             return self._move(value, -100 if name == "labels" else 0) if per_token else value
 
         validation.require_tensor(name, value)
         if name == "position_ids" and value.ndim == 3:  # rotary positions in several dimensions come first
             return torch.stack([self._move_input(name, part) for part in value])
-        if name == "position_ids" and value.ndim == 2 and len(value) == 1:
-            value = value.expand(batch, -1)
-        if value.shape[:2] == (batch, self.prompt_width):
-            value = torch.cat([value, _continue(name, value, completion_width)], dim=1)
-        if value.shape[:2] != whole:
-            raise ValueError(
-                f"{name} has shape {tuple(value.shape)}; expected it to start with {(batch, self.prompt_width)} for "
-                f"the prompts, or {whole} for prompts and completions"
-            )
-        return self._move(value)
+        return self._move(continued(name, value, whole, self.prompt_width))
 
 
-def _continue(name: str, prompt_values: Tensor, count: int) -> Tensor:
+def continued(name: str, value: Tensor, shape: Sequence[int], prompt_width: int) -> Tensor:
+    """An input with an entry for each token of a `[B, P + T]` batch of this shape, or only for each of its prompts'."""
+    rows, width = shape
+    if name == "position_ids" and value.ndim == 2 and len(value) == 1:
+        value = value.expand(rows, -1)
+    if value.shape[:2] == (rows, prompt_width):
+        value = torch.cat([value, _continuation(name, value, width - prompt_width)], dim=1)
+    if value.shape[:2] != (rows, width):
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}; expected it to start with {(rows, prompt_width)} for "
+            f"the prompts, or {(rows, width)} for prompts and completions"
+        )
+    return value
+
+
+def _continuation(name: str, prompt_values: Tensor, count: int) -> Tensor:
     """Extends a prompt's per-token input by `count` tokens, as `generate()` would."""
     if name == "position_ids":
         return prompt_values.amax(1, keepdim=True) + torch.arange(1, count + 1, device=prompt_values.device)

@@ -1,7 +1,6 @@
 """Runs TRL's trainer or the drop-in on a tiny checkpoint, and compares the two."""
 
-import re
-from unittest import mock
+import zlib
 
 import pytest
 import torch
@@ -11,16 +10,33 @@ from peft import LoraConfig
 from transformers import PrinterCallback
 
 import grpo_ops
-from grpo_ops.integrations import trl as drop_in
 from grpo_ops.integrations.trl import GRPOTrainer
 
 PROMPTS = ["w10 w11", "w20 w21 w22 w23 w24", "w30 w31 w32 w33 w34 w35 w36 w37 w38", "w40", "w50 w51 w52", "w60 w61"]
 _NOT_COMPARED = ("time", "per_second", "sharing/")
-_BY_MICRO_BATCH = re.compile(r"kl|entropy|clip_ratio/.*|cispo_clip_ratio|vespo/.*")
 
 
 def even_tokens(completion_ids, **_):
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def long_rollouts(prompt_length, completion_lengths):
+    """A `rollout_func` whose ids depend only on the prompt, the step and the row's place in the generation."""
+
+    def ids(length, *key):
+        generator = torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
+        return torch.randint(4, 150, (length,), generator=generator).tolist()
+
+    def rollouts(prompts, trainer):
+        first, step = trainer.accelerator.process_index * len(prompts), trainer.state.global_step
+        completions = [
+            [4 + row, *ids(completion_lengths[row % len(completion_lengths)] - 1, prompt, step, row)]
+            for row, prompt in enumerate(prompts, first)
+        ]
+        prompt_ids = [ids(prompt_length, each) for each in prompts]
+        return dict(prompt_ids=prompt_ids, completion_ids=completions, logprobs=None)
+
+    return rollouts
 
 
 def lora(**settings):
@@ -76,21 +92,14 @@ def comparable(log):
     return {key: value for key, value in log.items() if not any(word in key for word in _NOT_COMPARED)}
 
 
-def without_means_of_micro_batches(logs):
-    return [{key: value for key, value in log.items() if not _BY_MICRO_BATCH.fullmatch(key)} for log in logs]
-
-
 def assert_trains_like_trl(model, directory, *, subclass=lambda base: base, share_prefixes=None, **settings):
     expected, expected_logs = train(make_trainer(subclass(trl.GRPOTrainer), model, directory, **settings))
     trainer = make_trainer(subclass(GRPOTrainer), model, directory, **settings)
     if share_prefixes is not None:
         grpo_ops.compile(trainer.model, share_prefixes=share_prefixes)
-    with mock.patch.object(drop_in, "regrouped", wraps=drop_in.regrouped) as regrouped:
-        update, logs = train(trainer)
-    assert not (regrouped.called and share_prefixes is False)  # so without sharing, every log is compared
-    compared = without_means_of_micro_batches if regrouped.called else list
+    update, logs = train(trainer)
     assert expected.norm() > 1e-3
     assert (update - expected).norm() < 1e-3 * expected.norm()
-    for log, expected_log in zip(compared(logs), compared(expected_logs), strict=True):
+    for log, expected_log in zip(logs, expected_logs, strict=True):
         assert log == pytest.approx(expected_log, rel=1e-3, abs=1e-5)
     return logs

@@ -92,7 +92,7 @@ def test_private_names_of_other_libraries_are_in_known_places():
     }
     assert {"_schema", "_orig_mod"} <= foreign.pop("_torch_internals.py")
     assert "_CheckpointFrame" in foreign.pop("_patches.py")
-    assert foreign.pop("distributed/deepspeed.py") == {"_hp_mapping"}
+    assert foreign.pop("distributed/deepspeed.py") == {"_hp_mapping", "_is_gradient_accumulation_boundary"}
     assert foreign.pop("sharing/attention.py") == {"_flash_attention_forward"}
     del foreign["integrations/trl.py"], foreign["model/adapters.py"]
     assert {file: names for file, names in foreign.items() if names} == {}

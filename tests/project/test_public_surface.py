@@ -25,6 +25,8 @@ def surface():
         value = getattr(grpo_ops, name)
         is_opaque = isinstance(value, type) and not dataclasses.is_dataclass(value)
         yield f"grpo_ops.{name}{'' if is_opaque else signature(value)}"
+    for name in ("__init__", "logprobs", "grpo_backward", "loss_backward"):
+        yield f"grpo_ops.Rollouts.{name}{signature(getattr(grpo_ops.Rollouts, name))}"
     for name in sorted(OPS):
         yield str(getattr(torch.ops.grpo_ops, name).default._schema)
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
@@ -53,4 +55,6 @@ def test_the_trainer_and_the_backend_are_where_programs_look():
     from grpo_ops.integrations import trl
 
     assert trl.__all__ == ["GRPOTrainer"]
+    assert list(inspect.signature(trl.GRPOTrainer).parameters)[:2] == ["model", "reward_funcs"]
+    assert inspect.signature(trl.GRPOTrainer).parameters["max_tokens"].default is None
     assert "grpo_ops" in torch.compiler.list_backends()
