@@ -8,12 +8,17 @@ from loop import parse_arguments, train
 import grpo_ops
 
 
-def reinforce(logits, tokens, advantages, loss_mask, ref_logprobs):
+def reinforce(model, rollouts, advantages, loss_mask, ref_logprobs):
     """REINFORCE with a squared penalty for leaving the reference, and a hinge that keeps the entropy above 0.5."""
-    logprobs, entropy = grpo_ops.selective_log_softmax(logits, tokens, mask=loss_mask, return_entropy=True)
-    per_token = -advantages[:, None] * logprobs + 0.005 * (logprobs - ref_logprobs) ** 2 + 0.01 * (0.5 - entropy).relu()
-    return per_token[loss_mask].mean()
+    num_tokens = loss_mask.sum()  # of the whole step, since `loss` may get only some of its rows
+
+    def loss(logits, tokens, mask, advantages, ref_logprobs):
+        logprobs, entropy = grpo_ops.selective_log_softmax(logits, tokens, mask=mask, return_entropy=True)
+        penalties = 0.005 * (logprobs - ref_logprobs) ** 2 + 0.01 * (0.5 - entropy).relu()
+        return (penalties - advantages[:, None] * logprobs)[mask].sum() / num_tokens
+
+    rollouts.loss_backward(model, loss, advantages, ref_logprobs)
 
 
 if __name__ == "__main__":
-    model = train(*parse_arguments(), loss_function=reinforce)
+    model = train(*parse_arguments(), add_gradient=reinforce)

@@ -21,6 +21,18 @@ def damaged(model, noise=0.15):
     return model
 
 
+def reverse_kl_backward(student, teacher, prompts, tokens, attention_mask, loss_mask):
+    def loss(logits, tokens, mask, prompt_ids, prompt_mask, attention_mask):
+        """The teacher runs on each pass's rows, whose prompts and masks come with them."""
+        masks = dict(prompt_attention_mask=prompt_mask, completion_attention_mask=attention_mask)
+        targets = grpo_ops.completion_forward(teacher, prompt_ids, tokens, **masks).logits
+        return grpo_ops.divergence(logits, targets, kind="reverse_kl", mask=mask, reduction="sum") / loss_mask.sum()
+
+    masks = dict(prompt_attention_mask=prompts["attention_mask"], completion_attention_mask=attention_mask)
+    rollouts = grpo_ops.Rollouts(prompts["input_ids"], tokens, **masks, mask=loss_mask)
+    return rollouts.loss_backward(student, loss, prompts["input_ids"], prompts["attention_mask"], attention_mask)
+
+
 def distil(name, steps):
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -34,13 +46,7 @@ def distil(name, steps):
     history = []
     for step in range(steps):
         tokens, attention_mask, loss_mask = sample(student, tokenizer, prompts.to(DEVICE))
-        masks = dict(prompt_attention_mask=prompts["attention_mask"], completion_attention_mask=attention_mask)
-        logits, targets = (
-            grpo_ops.completion_forward(model, prompts["input_ids"], tokens, **masks).logits
-            for model in (student, teacher)
-        )
-        loss = grpo_ops.divergence(logits, targets, kind="reverse_kl", mask=loss_mask, reduction="mean")
-        loss.backward()
+        loss = reverse_kl_backward(student, teacher, prompts, tokens, attention_mask, loss_mask)
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

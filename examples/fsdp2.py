@@ -47,16 +47,13 @@ def train_step(model, optimizer, device):
     rewards = (completions % 2 == 0).float().mean(1).view(PROMPTS, SAMPLES)
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
 
-    # FSDP2 averages gradients, so each rank divides by the average number of tokens, not by its own.
-    totals = torch.stack([rewards.new_tensor(completions.numel()), rewards.mean()])
-    dist.all_reduce(totals)
-    num_tokens, reward = totals / dist.get_world_size()
-
-    logits = grpo_ops.completion_forward(model, prompts, completions).logits
-    grpo_ops.grpo_loss(logits, completions, advantages, num_tokens=num_tokens).loss.backward()
+    # Every rank makes this call. It moves rows between the ranks, and divides by the tokens of them all.
+    grpo_ops.Rollouts(prompts, completions).grpo_backward(model, advantages)
     optimizer.step()
     optimizer.zero_grad()
-    return reward.item()
+
+    dist.all_reduce(reward := rewards.mean())  # for the log
+    return reward.item() / dist.get_world_size()
 
 
 def main():

@@ -17,10 +17,8 @@ GROUP_SIZE = 8
 QUESTIONS = ["What is the capital of Peru?", "What is 2 + 3?", "Name a colour.", "Say hello."]
 
 
-def grpo(logits, tokens, advantages, loss_mask, ref_logprobs):
-    config = grpo_ops.LossConfig(beta=0.01)
-    out = grpo_ops.grpo_loss(logits, tokens, advantages, mask=loss_mask, ref_logprobs=ref_logprobs, config=config)
-    return out.loss
+def grpo(model, rollouts, advantages, loss_mask, ref_logprobs):
+    rollouts.grpo_backward(model, advantages, ref_logprobs=ref_logprobs, config=grpo_ops.LossConfig(beta=0.01))
 
 
 def sample(model, tokenizer, prompts):
@@ -41,7 +39,7 @@ def group_advantages(rewards):
     return ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).flatten()
 
 
-def train(name, steps, loss_function=grpo):
+def train(name, steps, add_gradient=grpo):
     torch.manual_seed(0)
     random.seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -56,11 +54,10 @@ def train(name, steps, loss_function=grpo):
         rewards = -(loss_mask.sum(1) - 8).abs().float()
 
         masks = dict(prompt_attention_mask=prompts["attention_mask"], completion_attention_mask=attention_mask)
-        with torch.no_grad(), model.disable_adapter():
-            logits = grpo_ops.completion_forward(model, prompts["input_ids"], tokens, **masks).logits
-            ref_logprobs = grpo_ops.selective_log_softmax(logits, tokens, mask=loss_mask)
-        logits = grpo_ops.completion_forward(model, prompts["input_ids"], tokens, **masks).logits
-        loss_function(logits, tokens, group_advantages(rewards), loss_mask, ref_logprobs).backward()
+        rollouts = grpo_ops.Rollouts(prompts["input_ids"], tokens, **masks, mask=loss_mask)
+        with model.disable_adapter():
+            ref_logprobs = rollouts.logprobs(model)
+        add_gradient(model, rollouts, group_advantages(rewards), loss_mask, ref_logprobs)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -35,15 +35,15 @@ def train(name, steps):
         is_right = [colour in answer.lower() for answer in processor.batch_decode(tokens, skip_special_tokens=True)]
         rewards = torch.tensor(is_right, device=DEVICE).float() - 0.02 * loss_mask.sum(1)
 
-        logits = grpo_ops.completion_forward(
-            model,
+        rollouts = grpo_ops.Rollouts(
             prompts.pop("input_ids"),
             tokens,
             prompt_attention_mask=prompts.pop("attention_mask"),
             completion_attention_mask=attention_mask,
+            mask=loss_mask,
             **prompts,  # pixel_values, and whatever else this processor made
-        ).logits
-        grpo_ops.grpo_loss(logits, tokens, group_advantages(rewards), mask=loss_mask).loss.backward()
+        )
+        rollouts.grpo_backward(model, group_advantages(rewards))
         optimizer.step()
         optimizer.zero_grad()
         print(f"step {step + 1}: reward {rewards.mean():.2f}", flush=True)

@@ -175,15 +175,13 @@ def roll_out(
 def train_step(model: "PreTrainedModel", optimizer: torch.optim.Optimizer, rollout: Rollout) -> grpo_ops.LossOutput:
     groups = rollout.rewards.view(-1, GROUP_SIZE)
     advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).flatten()
-    logits = grpo_ops.completion_forward(
-        model,
+    output = grpo_ops.Rollouts(
         rollout.prompt_ids,
         rollout.completion_ids,
         prompt_attention_mask=rollout.prompt_mask,
         completion_attention_mask=rollout.completion_mask,
-    ).logits
-    output = grpo_ops.grpo_loss(logits, rollout.completion_ids, advantages, mask=rollout.loss_mask)
-    output.loss.backward()
+        mask=rollout.loss_mask,
+    ).grpo_backward(model, advantages)
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -215,13 +213,12 @@ def step_beside_plain(model: "PreTrainedModel", options: grpo_ops.KernelOptions,
     prompts, prompt_mask = rollout.prompt_ids[:GROUP_SIZE], rollout.prompt_mask[:GROUP_SIZE]
     tokens, mask = rollout.completion_ids[:GROUP_SIZE], rollout.completion_mask[:GROUP_SIZE]
     device = tokens.device
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     advantages = torch.linspace(-1, 1, len(tokens), device=device)
 
     def ours() -> None:
-        masks = {"prompt_attention_mask": prompt_mask, "completion_attention_mask": mask}
-        logits = grpo_ops.completion_forward(grpo_ops.compile(model, options=options), prompts, tokens, **masks).logits
-        torch.autograd.grad(grpo_ops.grpo_loss(logits, tokens, advantages, mask=mask).loss, trainable)
+        rollouts = grpo_ops.Rollouts(prompts, tokens, prompt_attention_mask=prompt_mask, completion_attention_mask=mask)
+        rollouts.grpo_backward(grpo_ops.compile(model, options=options), advantages)
+        model.zero_grad()
 
     def plain() -> None:
         inputs = {"input_ids": torch.cat([prompts, tokens], 1), "attention_mask": torch.cat([prompt_mask, mask], 1)}
@@ -229,7 +226,8 @@ def step_beside_plain(model: "PreTrainedModel", options: grpo_ops.KernelOptions,
         logits = grpo_ops.uncompile(model)(**inputs, use_cache=False, logits_to_keep=kept).logits[:, -kept:-1]
         logprobs = logits.float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
         losses = -(logprobs - logprobs.detach()).exp() * advantages[:, None] * mask
-        torch.autograd.grad(losses.sum() / mask.sum(), trainable)
+        (losses.sum() / mask.sum()).backward()
+        model.zero_grad()
 
     variants = {"grpo_ops": ours, "plain PyTorch": plain}
     timings = time_interleaved(variants, device, rounds=3, warmup=1)

@@ -1,8 +1,10 @@
+import itertools
 import re
 import runpy
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("loop", "llama"),
         ("custom_loss", "llama"),
         ("distillation", "llama"),
+        ("tool_calls", "llama"),
         ("trl_trainer", "llama"),
         ("vision_language", "vlm:qwen2_vl"),
     ],
@@ -66,8 +69,10 @@ def test_getting_started_keeps_tool_output_in_the_context(getting_started):
 
 
 def test_getting_started_shows_the_tokens_that_sharing_saves(capsys, getting_started):
-    ran, total = re.search(r"packed: the trunk runs (\d+) of (\d+) tokens", capsys.readouterr().out).groups()
-    assert int(ran) < int(total)
+    found = re.search(
+        r"Plan for \d+ rows of (\d+) tokens.*rank 0: \d+ pass\w* runs? (\d+)", capsys.readouterr().out, re.S
+    )
+    assert int(found[2]) < int(found[1])
 
 
 def test_getting_started_s_qlora_step_has_the_uncompiled_model_s_gradient(getting_started):
@@ -99,3 +104,56 @@ def test_an_example_s_loss_mask_may_have_gaps(script, model_type, tmp_path, monk
     monkeypatch.setitem(run.__globals__, "sample", with_tool_output)
     run(save_checkpoint(tmp_path, model_type), 1)
     assert gaps == [True]
+
+
+@pytest.fixture
+def tool_calls(monkeypatch):
+    """The example's globals."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return runpy.run_path(str(EXAMPLES / "tool_calls.py"))["train"].__globals__
+
+
+def test_an_episode_holds_the_tool_s_results_and_masks_them(tool_calls, monkeypatch):
+    class Characters:
+        eos_token_id = 0
+
+        def encode(self, text, **_):
+            return list(text.encode())
+
+        def decode(self, ids, **_):
+            return bytes(ids).decode()
+
+    turns = iter([["Call: 2 * 3\n", "Answer: 9\n"], ["Call: 6 + 4\n"], ["Answer: 10\n"]])
+    monkeypatch.setitem(tool_calls, "next_lines", lambda *_: [list(line.encode()) for line in next(turns)])
+    right, wrong = tool_calls["play"](None, Characters(), ["?", "?"])
+
+    assert bytes(right.completion) == b"Call: 2 * 3\nResult: 6\nCall: 6 + 4\nResult: 10\nAnswer: 10\n"
+    assert bytes(itertools.compress(right.completion, right.is_action)) == b"Call: 2 * 3\nCall: 6 + 4\nAnswer: 10\n"
+    assert bytes(wrong.completion) == b"Answer: 9\n"
+    assert tool_calls["reward"](wrong, 2, 3, 4) < 0 < tool_calls["reward"](right, 2, 3, 4)
+
+
+def test_the_tool_example_s_gradient_is_that_of_the_model_s_own_tokens(tool_calls, tmp_path, monkeypatch):
+    played, reward = [], tool_calls["reward"]
+
+    def noting(episode, *numbers):
+        played.append((episode, reward(episode, *numbers)))
+        return played[-1][1]
+
+    monkeypatch.setitem(tool_calls, "reward", noting)
+    monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: mock.Mock())  # which leaves weights and gradients
+    model = grpo_ops.uncompile(tool_calls["train"](save_checkpoint(tmp_path), 1))
+    found = take_gradients(model)
+
+    episodes, rewards = zip(*played, strict=True)
+    assert any(each.is_action != sorted(each.is_action, reverse=True) for each in episodes)  # a turn after a result
+    loss = 0
+    for episode, advantage in zip(episodes, tool_calls["group_advantages"](torch.tensor(rewards)), strict=True):
+        ids, is_action = (torch.tensor(each, device=model.device) for each in (episode.completion, episode.is_action))
+        logits = model(torch.tensor([episode.prompt + episode.completion], device=model.device)).logits
+        loss -= advantage * (dense_logprobs(logits[0, -len(ids) - 1 : -1], ids) * is_action).sum()
+    (loss / sum(sum(each.is_action) for each in episodes)).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    expected = take_gradients(model)
+    assert expected.norm() > 0
+    assert_near(found, expected, 1e-4)
