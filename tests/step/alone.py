@@ -93,6 +93,22 @@ def assert_as_if_alone(model, rows, *, oracle=None, micro_batches=(slice(None),)
     assert (take_gradients(model) - expected_gradients).norm() <= 1e-4 * expected_gradients.norm()
 
 
+def assert_rollouts_as_if_alone(model, rows, max_tokens=None, batch=None):
+    """By default, with a budget of one row."""
+    lengths = torch.tensor([len(each) for each in rows.completions])
+    max_tokens = max_tokens or max(
+        len(prompt) + int(length) for prompt, length in zip(rows.prompts, lengths, strict=True)
+    )
+    expected, advantages = logprobs_alone(model, rows), torch.linspace(-1, 2, len(lengths))
+    (-(expected * advantages.repeat_interleave(lengths)).mean()).backward()
+    expected_gradients, batch = take_gradients(model), batch or rows.batch()
+    out = grpo_ops.Rollouts(**batch, max_tokens=max_tokens).grpo_backward(model, advantages)
+    logprobs = out.logprobs[batch["completion_attention_mask"] != 0]
+    torch.testing.assert_close(logprobs.double(), expected, rtol=0, atol=2e-5)
+    assert expected_gradients.norm() > 0
+    assert (take_gradients(model) - expected_gradients).norm() <= 1e-4 * expected_gradients.norm()
+
+
 def build_with_short_window(model_type):
     """A sliding window, where the architecture has one, is made shorter than the rows and their padding."""
     model, inputs = build(model_type)
