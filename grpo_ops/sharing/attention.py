@@ -94,6 +94,8 @@ class PackedMask:
         self._why_boxes = "it runs within torch.func" if transform_depth() else None
         if not is_causal_mask(build, settings.get("mask_function"), self._window):
             self._why_boxes = "its mask is neither causal nor a sliding window"
+            if packing.carry is not None and _holds_a_matrix(settings.get("mask_function")):
+                raise CannotShare("its mask depends on a tensor of the pass's own tokens")
 
     def _of(self, box: "Box", query: Tensor) -> Tensor | None:
         """The model's own mask for a box, as for one chunk of a chunked prefill. All layers share it."""
@@ -296,7 +298,8 @@ def _grouped(tree: Tree, exact: bool, call_cost: int) -> list[Box]:
             box = Box(1, start, end)
             joins = bool(boxes) and (boxes[-1].start, boxes[-1].end) == (start, end)
         else:
-            box = Box(1, start, end + -end % KEY_ALIGNMENT).cheapest()
+            # A mask function may look each key up in a tensor that is only as long as the packed row.
+            box = Box(1, start, min(end + -end % KEY_ALIGNMENT, tree.carried + tree.count)).cheapest()
             joins = bool(boxes) and boxes[-1].joined(box).cost <= boxes[-1].cost + box.cost + call_cost
         if joins:
             box = boxes.pop().joined(box)
@@ -336,6 +339,14 @@ def _is_same(first: Any, second: Any) -> bool:
         return bool(first == second)
     contents = (tuple(cell.cell_contents for cell in each.__closure__ or ()) for each in (first, second))
     return _is_stock(first) and first.__code__ is second.__code__ and _is_same(*contents)
+
+
+def _holds_a_matrix(value: Any) -> bool:
+    """Looks through a mask function's closures."""
+    if isinstance(value, Tensor):
+        return value.ndim > 1
+    cells = getattr(value, "__closure__", None) or ()
+    return any(map(_holds_a_matrix, value if isinstance(value, tuple) else (cell.cell_contents for cell in cells)))
 
 
 def _is_stock(function: object) -> bool:

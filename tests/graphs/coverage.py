@@ -8,6 +8,7 @@ import transformers
 import grpo_ops
 from tests import tiny_models
 from tests.sharing import groups
+from tests.step.alone import assert_rollouts_as_if_alone
 from tests.support import assert_same_scores, score
 
 NOT_BUILT = "no tiny model runs"
@@ -35,16 +36,18 @@ def row(model_type, *, may_fail):
 
 
 def sharing(model_type):
-    """Raises unless the form that is taken gives the plain batch's log-probs and gradients."""
+    """Raises unless the form that is taken gives the plain batch's log-probs and gradients, and `Rollouts` does."""
     model, inputs = groups.build(model_type)
     outcome = groups.form_taken(model, groups.rows_for(inputs))
+    assert_rollouts_as_if_alone(model, groups.rows_for(inputs))
     form = outcome.form + {"packed": ", boxes" if outcome.why_boxes else ", op"}.get(outcome.form, "")
-    return ": ".join(filter(None, [form, outcome.why or outcome.why_boxes]))
+    uncarried = f". Not carried: {outcome.why_not_carried}" if outcome.why_not_carried else ""
+    return ": ".join(filter(None, [form, outcome.why or outcome.why_boxes])) + uncarried
 
 
 def table(rows):
     built = [line for line in rows if NOT_BUILT not in line]
-    forms = Counter(line.split("|")[-2].split(":")[0].strip() for line in built)
+    forms = Counter(line.split("|")[-2].split(":")[0].split(".")[0].strip() for line in built)
     introduction = (
         f"All {len(built)} architectures that `tests/tiny_models.py` can build and train return deferred logits under\n"
         "`strict=True`. Their log-probs and gradients are within 1e-5 of the uncompiled model's, in fp32.\n"
@@ -54,7 +57,8 @@ def table(rows):
         f"with attention in boxes, {forms['token-wise']} token-wise and\n{forms['plain']} plain. "
         "Each is within 2e-5 of its own log-probs with sharing off, and 1e-4 of its gradient, on shuffled groups\n"
         "with a nested branch and prompts longer than its window. A real checkpoint may have other kinds of layer\n"
-        "than the tiny one: ask `explain`.\n"
+        "than the tiny one: ask `explain`. `Rollouts` with a budget of one row is as close to each row run alone. It\n"
+        "carries the prefixes of packed models, unless the table says otherwise.\n"
         "\n"
         "`python -m tests.graphs.regenerate` writes this file, with this release of transformers installed."
     )
