@@ -33,6 +33,13 @@ class Ranks:
         self.group = group if group is not None and group.size() > 1 else None
         self.rank, self.size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
 
+    @property
+    def device(self) -> torch.device:
+        """Where their collectives take tensors: on the CPU if they can."""
+        if self.group is None or "cpu:" in dist.get_backend_config(self.group):
+            return torch.device("cpu")
+        return torch.device(str(torch.accelerator.current_accelerator()), torch.accelerator.current_device_index())
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. Tensors in it must be on the CPU."""
         values = [value] * self.size
@@ -52,8 +59,7 @@ class Ranks:
             torch.save(None if rank == self.rank else parcel, file := io.BytesIO())
             sizes.append(outgoing.write(file.getbuffer()))
         incoming_sizes = [each[self.rank] for each in self.gather(sizes)]
-        link = "cpu" if "cpu:" in dist.get_backend_config(self.group) else torch.accelerator.current_accelerator()
-        sent = torch.frombuffer(outgoing.getbuffer(), dtype=torch.uint8).to(link)
+        sent = torch.frombuffer(outgoing.getbuffer(), dtype=torch.uint8).to(self.device)
         received = sent.new_empty(sum(incoming_sizes))
         dist.all_to_all_single(received, sent, incoming_sizes, sizes, self.group)
         found = []
@@ -116,11 +122,12 @@ def _reducing_groups(model: nn.Module) -> Sequence["dist.ProcessGroup"]:
 def accumulating(model: nn.Module) -> Iterator[None]:
     """For each pass of a step but the last: DDP does not reduce its gradients, and DeepSpeed does not end the step.
 
-    FSDP reduces in every pass, since it would otherwise hold whole gradients.
+    FSDP reduces in every pass, since it would otherwise hold whole gradients. So does DDP with `static_graph`, which
+    fails if its first pass does not.
     """
     with contextlib.ExitStack() as stack:
         for module in model.modules() if is_distributed() else ():
-            if isinstance(module, DistributedDataParallel):
+            if isinstance(module, DistributedDataParallel) and not module.static_graph:
                 stack.enter_context(module.no_sync())
             elif deepspeed.is_engine(module):
                 stack.enter_context(deepspeed.before_the_boundary(module))

@@ -359,6 +359,8 @@ class FormChooser:
     def has_something_to_share(self) -> bool:
         """Judges the batch by its ids and mask alone, and may wait for the device. Without ids, the answer is yes."""
         call, tree = self._call, self._planned_tree
+        if self._request.carry is not None:
+            return True
         if tree is None and isinstance(call.ids, Tensor) and call.ids.ndim == 2 and call.ids.numel():
             mask = call.per_token.get("attention_mask")
             inputs = {"attention_mask": mask} if getattr(mask, "shape", None) == call.ids.shape else {}

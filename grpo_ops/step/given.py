@@ -126,7 +126,7 @@ def _ids_and_mask(name: str, ids: PerToken, mask_name: str, mask: PerToken | Non
     if not isinstance(ids, Tensor):
         rows = _rows_of(name, ids, 0, None)
         lengths = [len(row) for row in rows]
-        ids = _stacked(name, rows, None, 0) if any(lengths) else torch.zeros((len(rows), 0), dtype=torch.long)
+        ids = _stacked(name, rows, None, 0) if rows else torch.zeros((0, 0), dtype=torch.long, device=_CPU)
     if ids.numel():
         validation.require_ids(name, ids)
     if ids.ndim != 2:

@@ -102,7 +102,7 @@ class Rollouts:
         """Each scored token's log-prob, and if asked its entropy, without gradients."""
         ranks = ranks_of(model, self._group, trains=False)
         with ranks.failing_together():
-            own = self._checked(model)
+            own = self._checked(model, ranks)
         own = _agreed(ranks, own, call="logprobs", return_entropy=bool(return_entropy))
         with self._runner(model, own, ranks) as runner:
             results = runner.run(rows_with(own.mask), Scoring(own.temperature, bool(return_entropy)).scores)
@@ -134,7 +134,7 @@ class Rollouts:
         config = LossConfig() if config is None else config
         ranks = ranks_of(model, self._group, trains=True)
         with ranks.failing_together():
-            own = self._checked(model)
+            own = self._checked(model, ranks)
             backward = _backward_for(model, backward, ranks)
             known = dict(zip(KNOWN_LOGPROBS, (old_logprobs, ref_logprobs, sampler_logprobs), strict=True))
             batch = self._batch(own.mask, scores_dtype(model), advantages, known, config, ranks)
@@ -170,7 +170,7 @@ class Rollouts:
         """
         ranks = ranks_of(model, self._group, trains=True)
         with ranks.failing_together():
-            own = self._checked(model)
+            own = self._checked(model, ranks)
             backward = _backward_for(model, backward, ranks)
             if not callable(fn):
                 raise TypeError(f"fn is a {type(fn).__name__}; expected a function")
@@ -201,12 +201,13 @@ class Rollouts:
         total = sum(ranks.gather(sum(map(float, losses))))
         return torch.tensor(total, dtype=runner.dtype, device=own.mask.device)
 
-    def _checked(self, model: nn.Module) -> _Checked:
+    def _checked(self, model: nn.Module, ranks: Ranks) -> _Checked:
         if self._error is not None:
             raise self._error
         given, base = self._given, base_model_of(policy_within(model))
         given.check_vocabulary(base)
-        device = next(model.parameters()).device if given.device.type == "cpu" else given.device
+        devices = given.device, next(model.parameters()).device  # FSDP may offload its parameters
+        device = next((each for each in devices if each.type not in ("cpu", "meta")), ranks.device)
         rows = rows_of(given.ids, given.attention_mask, given.prompt_width)
         inputs = cut_inputs(base, rows, given.attention_mask, given.prompt_width, given.model_inputs)
         assign_mask(rows, given.mask)

@@ -120,7 +120,7 @@ def _by_token(name: str, value: Any, mask: Tensor, prompt_width: int) -> list[Te
             value = torch.stack([continued(name, part, mask.shape, prompt_width) for part in value], dim=2)
         value = continued(name, value, mask.shape, prompt_width)
         return [row[live] for row, live in zip(value.cpu(), mask.cpu() != 0, strict=True)]
-    parts = [torch.as_tensor(row) for row in _one_for_each_row(name, value, len(mask))]
+    parts = [torch.as_tensor(row, device="cpu") for row in _one_for_each_row(name, value, len(mask))]
     prompt_lengths, lengths = ((each != 0).sum(1).tolist() for each in (mask[:, :prompt_width], mask))
     shapes = zip(parts, prompt_lengths, lengths, strict=True)
     return [continued(name, part[None], (1, length), prompt)[0] for part, prompt, length in shapes]
@@ -137,13 +137,15 @@ def _by_row(model: nn.Module, rows: Sequence[Row], name: str, inputs: dict[str, 
     if not isinstance(value, Tensor):
         entries = _one_for_each_row(name, value, len(rows))
         return [each if each is None or isinstance(each, Tensor) else [each] for each in entries]
+    if not len(value):
+        return [None] * len(rows)
     sizes = _entries_by_placeholders(model, rows, name, inputs) if MEDIA.search(name) else None
     if sizes is None and len(value) != len(rows):
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}, which does not tell which entries are whose; expected "
             f"{len(rows)} entries, one for each row, or a list with a tensor or None for each row"
         )
-    return value.split(sizes or 1)[: len(rows)]
+    return value.split(sizes or 1)
 
 
 def _entries_by_placeholders(

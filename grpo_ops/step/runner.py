@@ -43,6 +43,10 @@ from grpo_ops.step.rows import Row, batch_of, padded
 Results = dict[int, dict[str, Tensor]]  # of each row, by name
 Backward = Callable[[Tensor], object]
 _WORTH_A_WARNING = 9 / 8  # times the tokens that a model which packs and carries would run
+_NOT_REPAID = (
+    "grpo_ops: a carried prefix could not run packed again, so its part of the gradient is missing. "
+    "Zero the gradients and repeat the call, which then carries nothing."
+)
 
 
 @dataclass
@@ -80,6 +84,11 @@ class _Visitor:
     results: Results = field(default_factory=dict)
     failure: Exception | None = None
 
+    def fail(self, error: Exception) -> None:
+        if self.raises_at_once:
+            raise error
+        self.failure = self.failure or error
+
     def losses_of(self, each: Pass, part: Part) -> list[Tensor]:
         if self.failure is not None:
             return []
@@ -87,9 +96,8 @@ class _Visitor:
         try:
             scored = [function(part) for function in functions if function is not None]
         except Exception as error:
-            if self.raises_at_once:
-                raise
-            self.failure, scored = error, []
+            self.fail(error)
+            return []
         for name, values in (item for one in scored for item in one.results.items()):
             for number, value in zip(each.rows, values.detach(), strict=True):
                 found = self.results.setdefault(number, {})
@@ -106,8 +114,10 @@ class _Path:
 
     def cut_at(self, length: int) -> None:
         while self.pieces and self.pieces[-1].end > length:
-            self.pieces.pop()
+            piece = self.pieces.pop()
             self.random_states.pop()
+            piece.kept.clear()  # an error's traceback may still hold the piece
+            piece.owed.clear()
 
 
 class Runner:
@@ -231,7 +241,8 @@ class Runner:
         try:
             for each in passes:
                 is_last = each is passes[-1]
-                with _alone_in_autocast(), contextlib.nullcontext() if is_last else accumulating(self._model):
+                is_early = each.has_backward and not is_last
+                with _alone_in_autocast(), accumulating(self._model) if is_early else contextlib.nullcontext():
                     self._run_pass(each, [rows[number] for number in each.rows], path, visitor, backward, is_last)
         finally:
             path.cut_at(0)
@@ -273,10 +284,7 @@ class Runner:
         with without_autocast(self.device):
             backward(loss)
         if carry is not None and carry.repays is not None and carry.repays.owed:
-            raise RuntimeError(
-                "grpo_ops: a carried prefix could not run packed again, so its part of the gradient is missing. "
-                "Zero the gradients and repeat the call, which then carries nothing."
-            )
+            visitor.fail(RuntimeError(_NOT_REPAID))
 
     @contextlib.contextmanager
     def _carrying(self, each: Pass, path: _Path) -> Iterator[Carry | None]:
@@ -293,10 +301,9 @@ class Runner:
             path.pieces.append(Piece(each.end))
             yield Carry(tuple(path.pieces[:-1]), keeps=path.pieces[-1])
         else:
-            piece = path.pieces.pop()
-            piece.kept.clear()
-            with path.random_states.pop().replayed():
-                yield Carry(tuple(path.pieces), repays=piece)
+            path.pieces[-1].kept.clear()
+            with path.random_states[-1].replayed():
+                yield Carry(tuple(path.pieces[:-1]), repays=path.pieces[-1])
 
     def _forward(self, rows: Sequence[Row], least_width: int, **sharing: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The completions' logits and ids, and which places of the model's input hold a token."""

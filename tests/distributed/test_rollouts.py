@@ -35,8 +35,8 @@ IN_FP32 = 1e-4
 
 def wrapped(model, wrapper):
     model = model.to(device())
-    if wrapper == "ddp":
-        return DistributedDataParallel(model)
+    if wrapper.startswith("ddp"):
+        return DistributedDataParallel(model, static_graph="static" in wrapper)
     if wrapper == "hsdp":
         mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("replicate", "shard"))
         return shard(model, "root", False, mesh=mesh)
@@ -60,7 +60,9 @@ def assert_random_steps(wrapper, seeds):
             assert_near(gradients_of(model), step.gradient, TOLERANCE, floor=1e-3)
 
 
-@pytest.mark.parametrize(("wrapper", "first"), [("ddp", 100), ("fsdp2", 110), ("fsdp2, own head", 120)])
+@pytest.mark.parametrize(
+    ("wrapper", "first"), [("ddp", 100), ("ddp, static", 160), ("fsdp2", 110), ("fsdp2, own head", 120)]
+)
 @on_ranks(2)
 def test_random_steps_on_two_ranks(wrapper, first):
     assert_random_steps(wrapper, iter(range(first, 999)))

@@ -23,6 +23,7 @@ OBJECTIVES = {
     "entropy quantile": dict(top_entropy_quantile=0.45, entropy_coef=0.1, beta=0.1, loss_type="dr_grpo"),
     "several generations in a step": dict(steps_per_generation=4),
     "router loss": dict(model_type="mixtral", router_aux_loss_coef=0.5),
+    "router loss and quantile": dict(model_type="mixtral", router_aux_loss_coef=0.5, top_entropy_quantile=0.45),
     "router loss, checkpoints off": dict(model_type="qwen3_moe", router_aux_loss_coef=2, gradient_checkpointing=False),
 }
 

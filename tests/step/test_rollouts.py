@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import warnings
 from random import Random
 
@@ -11,6 +12,8 @@ import torch
 
 import grpo_ops
 from grpo_ops import LossConfig, Rollouts
+from grpo_ops.sharing import attention, audit
+from grpo_ops.sharing.carry import Piece
 from tests.oracles import assert_near, dense_scores
 from tests.step.trees import (
     TOLERANCE,
@@ -53,8 +56,8 @@ def plain_gradient(model, prompts, completions, advantages):
 @pytest.mark.parametrize("seed", range(96))
 def test_random_trees_budgets_and_objectives(seed):
     random = Random(-seed)
-    attention = random.choice(["sdpa", "sdpa", "eager"])  # the op, or boxes
-    model = tiny_llama(checkpointing=random.choice([None, False, True]), attn_implementation=attention)
+    implementation = random.choice(["sdpa", "sdpa", "eager"])  # the op, or boxes
+    model = tiny_llama(checkpointing=random.choice([None, False, True]), attn_implementation=implementation)
     step = Step.random(seed, model)
     if random.random() < 0.3:
         grpo_ops.compile(model, strict=True, share_prefixes=random.choice([None, True, False]))
@@ -251,6 +254,50 @@ def test_a_layer_that_runs_twice_is_not_carried():
     model.model.layers[1] = model.model.layers[0]
     with pytest.warns(UserWarning, match="an attention layer runs twice"):
         Rollouts(*rows, max_tokens=50).grpo_backward(model, advantages)
+    assert_near(gradients_of(model), plain_gradient(model, *rows, advantages), TOLERANCE)
+
+
+@pytest.mark.parametrize("failing_pass", [1, 2])
+def test_an_audit_that_fails_within_a_group_gives_no_wrong_gradient(monkeypatch, failing_pass):
+    """Whole rows are right in any form. Only gradients that the prefix has collected by then cannot be repaid."""
+    model, rows, advantages = tiny_llama(), groups_of(1, 4, 20, 5), torch.randn(4)
+    verdicts = [None] * (1 + failing_pass) + ["it was told to"]  # the call that finds the form, and the prefix
+    monkeypatch.setattr(audit, "is_due", lambda *_: bool(verdicts))
+    monkeypatch.setattr(audit, "why_it_differs", lambda *_: verdicts.pop(0))
+    rollouts = Rollouts(*rows, max_tokens=11)
+    with pytest.warns(UserWarning, match="it was told to"):  # noqa: PT031
+        if failing_pass == 2:
+            with pytest.raises(RuntimeError, match="repeat the call"):
+                rollouts.grpo_backward(model, advantages)
+            model.zero_grad()
+        rollouts.grpo_backward(model, advantages)
+    assert_near(gradients_of(model), plain_gradient(model, *rows, advantages), TOLERANCE)
+
+
+def test_the_audit_sees_a_fault_in_long_rows_under_dropout(monkeypatch):
+    model, joined = with_dropout("adapter"), attention._with_carried
+
+    def faulty(packing, layer, key, value):
+        return joined(packing, layer, key, -value if packing.count > 30 else value)
+
+    monkeypatch.setattr(attention, "_with_carried", faulty)
+    with pytest.warns(UserWarning, match="differed from its plain forward pass"):
+        Rollouts(*groups_of(1, 4, 40, 5), max_tokens=11).logprobs(model)
+
+
+def test_an_error_frees_the_carried_prefix():
+    def fn(*_):
+        raise KeyError
+
+    with pytest.raises(KeyError) as caught:  # its traceback holds the frames
+        Rollouts(*groups_of(1, 4, 20, 5), max_tokens=11).loss_backward(tiny_llama(), fn)
+    assert [each for each in gc.get_objects() if type(each) is Piece and each.kept] == [], caught
+
+
+def test_a_model_under_torch_compile_is_right():
+    model, rows, advantages = tiny_llama(), groups_of(1, 4, 20, 5), torch.randn(4)
+    with pytest.warns(UserWarning, match="runs a prefix in each pass.*trunk_backend"):
+        Rollouts(*rows, max_tokens=30).grpo_backward(torch.compile(model, backend="eager"), advantages)
     assert_near(gradients_of(model), plain_gradient(model, *rows, advantages), TOLERANCE)
 
 
