@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 TRAINERS := $(VENV)-trainers
+VERL := $(VENV)-verl
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-quick test-trainers test-oldest-quick lint peers test-versions test-install
+.PHONY: demo test test-quick test-trainers test-verl test-verl-engine test-oldest-quick lint peers test-versions test-install
 
 demo: $(VENV)/.demo
 	$(BIN)/grpo-ops demo
@@ -26,6 +27,18 @@ $(TRAINERS)/.installed: tests/trainers/releases.txt | $(VENV)/.dev
 		FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(BIN)/python -m pip install --quiet \
 		--no-deps --no-compile --no-build-isolation --ignore-requires-python --target "$(TRAINERS)/$$release" "$$release" \
 		|| exit 1; done
+	touch $@
+
+# verl itself, with the versions that it pins: its engine on two ranks, and then its whole trainer under Ray.
+test-verl: test-verl-engine
+	$(VERL)/bin/pytest -q tests/verl/test_trainer.py
+
+test-verl-engine: $(VERL)/.installed
+	$(VERL)/bin/pytest -q tests/verl/test_engine.py
+
+$(VERL)/.installed: pyproject.toml tests/verl/requirements.txt
+	$(PYTHON) -m venv $(VERL)
+	$(VERL)/bin/python -m pip install --quiet --no-compile --requirement tests/verl/requirements.txt --editable .
 	touch $@
 
 lint: $(VENV)/.dev

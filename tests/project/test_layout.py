@@ -94,6 +94,7 @@ def test_private_names_of_other_libraries_are_in_known_places():
     assert "_CheckpointFrame" in foreign.pop("_patches.py")
     assert foreign.pop("distributed/deepspeed.py") == {"_hp_mapping", "_is_gradient_accumulation_boundary"}
     assert foreign.pop("sharing/attention.py") == {"_flash_attention_forward"}
+    assert foreign.pop("integrations/verl_engine.py") == {"_autocast_dtype", "_qat_enabled"}
     del foreign["integrations/trl.py"], foreign["model/adapters.py"]
     assert {file: names for file, names in foreign.items() if names} == {}
 
