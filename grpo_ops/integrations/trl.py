@@ -27,7 +27,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from grpo_ops.api.grpo import grpo_loss
 from grpo_ops.api.logprobs import selective_log_softmax
 from grpo_ops.distributed.data_parallel import accumulating, ranks_of, without_accelerate_s_sync
-from grpo_ops.integrations.trl_calls import TOKEN_METRICS, StandIn
+from grpo_ops.integrations.trl_calls import TOKEN_METRICS, Score, StandIn
 from grpo_ops.integrations.trl_plan import KnownScores, ScoringCall, loss_arguments, score_by_plan, train_by_plan
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.step.forward import shares_prefixes
@@ -168,10 +168,13 @@ class GRPOTrainer(trl.GRPOTrainer, _CollectingTrainer):
                 return selective_log_softmax(logits, tokens, return_entropy=True, **settings)
             return selective_log_softmax(logits, tokens, **settings), None
 
-        stand_in = model if isinstance(model, StandIn) else StandIn(self, model, logits_to_keep, score)
+        stand_in = model if isinstance(model, StandIn) else self._stand_in(model, logits_to_keep, score)
         return super()._get_per_token_logps_and_entropies(
             stand_in, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *args, **kwargs
         )
+
+    def _stand_in(self, model: nn.Module, completion_width: int, score: Score) -> StandIn:
+        return StandIn(self, model, completion_width, score, self._is_stock([*_PARTS_OF_THE_LOSS, *_AROUND_THE_LOSS]))
 
     def _compute_loss(self, model: "nn.Module | KnownScores", inputs: dict[str, Any]) -> Tensor:
         # Neither evaluation nor an entropy quantile, which needs every score first, gains from a single pass.
@@ -198,7 +201,7 @@ class GRPOTrainer(trl.GRPOTrainer, _CollectingTrainer):
             losses.append(output.loss)
             return KnownScores.for_logs(arguments, output.logprobs, output.entropy)[:2]
 
-        stand_in = StandIn(self, model, inputs["completion_ids"].shape[1], score)
+        stand_in = self._stand_in(model, inputs["completion_ids"].shape[1], score)
         super()._compute_loss(stand_in, inputs)  # on detached [B, T] values, for the logs alone
         (loss,), steps = losses, self.current_gradient_accumulation_steps
         return loss + self.router_aux_loss_coef * stand_in.aux_loss / steps if self.aux_loss_enabled else loss

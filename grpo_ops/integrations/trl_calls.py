@@ -22,7 +22,7 @@ from grpo_ops.step.forward import forward_in_layout, shares_prefixes
 from grpo_ops.step.layout import Layout
 
 TOKEN_METRICS = TRUNK_TOKENS, BATCH_TOKENS = "sharing/trunk_tokens", "sharing/batch_tokens"
-_Score = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]  # logits, ids, mask, support
+Score = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]  # logits, ids, mask, support
 
 
 @dataclasses.dataclass
@@ -32,7 +32,8 @@ class StandIn:
     trainer: Any
     model: nn.Module
     completion_width: int
-    score: _Score
+    score: Score
+    shares_dropout: bool  # a subclass's loss may need a draw for each row
     aux_loss: Tensor | None = None
 
     def __call__(self, *, input_ids: Tensor, attention_mask: Tensor, **inputs: Any) -> SimpleNamespace:
@@ -56,7 +57,7 @@ class StandIn:
             inputs["attention_mask"] = attention_mask
         counting = _counting_tokens(self.trainer._unlogged_tokens, layout.live.numel())
         with as_trl_runs(self.trainer, self.model, wants_aux_loss) as router_logits, counting:
-            output = forward_in_layout(self.model, input_ids, layout, inputs)
+            output = forward_in_layout(self.model, input_ids, layout, inputs, shares_dropout=self.shares_dropout)
         support = None if support is None else support[:, start:]
         logprobs, entropy = self.score(output.logits, input_ids[:, start:], attention_mask[:, start:], support)
         if wants_aux_loss:

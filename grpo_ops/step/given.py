@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from grpo_ops import _validation as validation
-from grpo_ops.sharing.call import special_ids, text_config
+from grpo_ops.sharing.call import MEDIA, parameters_of, special_ids, text_config
 from grpo_ops.step.forward import check_inputs, check_token_types
 from grpo_ops.step.rows import padded
 
 PerToken = Tensor | Sequence[Sequence[Any]] | Sequence[Tensor]
 _PROMPT_MASK, _COMPLETION_MASK = "prompt_attention_mask", "completion_attention_mask"
+_READ_FROM_KWARGS = re.compile(r"(output|return)_.*|.*type_ids|adapter_names|is_causal")
 _CPU = torch.device("cpu")
 
 
@@ -103,6 +104,18 @@ class GivenRows:
         if (invalid := value[self.mask & ~is_valid]).numel():
             raise ValueError(f"temperature holds {invalid[0].item()}; expected positive, finite numbers")
         return value.where(is_valid, 1)
+
+    def check_input_names(self, model: nn.Module) -> None:
+        """transformers' models take any keyword, so a mistyped one, such as `loss_mask`, would be ignored."""
+        others = [name for name in self.model_inputs if not (MEDIA.search(name) or _READ_FROM_KWARGS.fullmatch(name))]
+        if others and hasattr(model, "config"):
+            kinds = {type(each): each for each in model.modules()}
+            named = {name for each in kinds.values() for name in parameters_of(each)}
+            if unknown := [name for name in others if name not in named]:
+                raise TypeError(
+                    f"{unknown[0]} is no argument of Rollouts, and no input of {type(model).__name__}; expected mask, "
+                    f"{_PROMPT_MASK}, {_COMPLETION_MASK}, temperature, support, max_tokens or group"
+                )
 
     def check_vocabulary(self, model: nn.Module) -> None:
         tables = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]

@@ -24,7 +24,7 @@ class PlanReport:
             skipped -= rows
             carried = sum(each.tokens for each in passes if each.kind is PassKind.KEEP)
             title = "with a backward pass" if trains else "without a backward pass"
-            lines.append(f"  {title}: {self._size_of(rows)}; {_load(passes)}, and carry {carried:,}")
+            lines.append(f"  {title}: {self._size_of(rows)}; {_load(passes)}, and {carried:,} are carried")
         lines.append(f"  skipped: {self._size_of(skipped)}")
         for rank, own in enumerate(zip(*(schedules for _, schedules in self.runs), strict=True)):
             passes = [each for passes in own for each in passes]
@@ -33,9 +33,9 @@ class PlanReport:
         return "\n".join(lines)
 
     def _size_of(self, rows: set[int]) -> str:
-        return f"{len(rows):,} rows of {sum(self.lengths[row] for row in rows):,} tokens"
+        return f"{len(rows):,} row{'' if len(rows) == 1 else 's'} of {sum(self.lengths[row] for row in rows):,} tokens"
 
 
 def _load(passes: list[Pass]) -> str:
     count = sum(each.kind is not PassKind.IDLE for each in passes)
-    return f"{count:,} passes run {sum(each.tokens for each in passes):,} tokens"
+    return f"{sum(each.tokens for each in passes):,} tokens run in {count:,} pass{'' if count == 1 else 'es'}"

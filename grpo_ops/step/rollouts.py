@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from grpo_ops.api.grpo import check_config, prepare_batch
 from grpo_ops.distributed import deepspeed
 from grpo_ops.distributed.data_parallel import Ranks, ranks_of
-from grpo_ops.distributed.wrappers import is_distributed
+from grpo_ops.distributed.wrappers import is_distributed, unwrapped
 from grpo_ops.loss import LossOutput
 from grpo_ops.losses import metrics
 from grpo_ops.losses.batch import Batch
@@ -193,6 +193,8 @@ class Rollouts:
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
                 raise ValueError(f"fn returned {found}; expected a tensor of one number, the sum over its rows")
+            if not loss.requires_grad and loss != 0:
+                raise ValueError(f"fn returned {loss.item():.3g} without a gradient; expected a function of the logits")
             losses.append(loss.detach().reshape(()))
             return PassResult(loss.reshape(()))
 
@@ -206,6 +208,8 @@ class Rollouts:
             raise self._error
         given, base = self._given, base_model_of(policy_within(model))
         given.check_vocabulary(base)
+        if unwrapped(model) is policy_within(model):
+            given.check_input_names(base)
         devices = given.device, next(model.parameters()).device  # FSDP may offload its parameters
         device = next((each for each in devices if each.type not in ("cpu", "meta")), ranks.device)
         rows = rows_of(given.ids, given.attention_mask, given.prompt_width)

@@ -194,7 +194,7 @@ def test_a_sharded_model_shares_under_dropout():
     shard(model, "root", False)
     rollouts = Rollouts(*own_half(prompts, completions), max_tokens=12)
     report = str(grpo_ops.explain(model, lambda: rollouts.grpo_backward(model, torch.randn(6))))
-    assert "carry 76" in report  # three prompts, of which one is on both ranks
+    assert "76 are carried" in report  # three prompts, of which one is on both ranks
     assert "rank 1:" in report
     assert gradients_of(model).norm() > 0
 

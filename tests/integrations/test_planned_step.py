@@ -34,7 +34,7 @@ def test_one_row_in_each_micro_batch(checkpoint, tmp_path, name):
     with plans.listening() as reports:
         assert_trains_like_trl(checkpoint(settings.pop("model_type", "llama")), tmp_path, **settings)
     assert "with a backward pass" in str(reports[-1])
-    assert "carry 0\n  skipped" not in str(reports[-1])
+    assert " 0 are carried\n  skipped" not in str(reports[-1])
 
 
 def products(trainer_class, model, directory, **settings):
@@ -78,6 +78,14 @@ def test_a_second_pass_is_taken_only_where_it_is_cheaper(checkpoint, tmp_path):
     with listening() as outcomes:
         assert_trains_like_trl(checkpoint("mixtral"), tmp_path, **settings)
     assert len(outcomes) == 8
+
+
+def test_trl_s_own_micro_batches_share_under_dropout(checkpoint, tmp_path):
+    settings = dict(router_aux_loss_coef=0.5, peft=dict(lora_dropout=0.05), max_steps=1)
+    settings |= dict(gradient_accumulation_steps=1, extra=dict(rollout_func=long_rollouts(30, [5])))
+    with listening() as outcomes:
+        make_trainer(GRPOTrainer, checkpoint("mixtral"), tmp_path, **settings).train()
+    assert [(each.form, each.distinct) for each in outcomes] == [("packed", 50)]
 
 
 def whitening(base):

@@ -316,7 +316,7 @@ def test_explain_shows_the_plan():
     report = str(grpo_ops.explain(model, lambda: rollouts.grpo_backward(model, advantages, score_all=False)))
     assert report.endswith(
         "Plan for 24 rows of 1,080 tokens, with max_tokens=45:\n"
-        "  with a backward pass: 8 rows of 360 tokens; 3 passes run 119 tokens, and carry 39\n"
+        "  with a backward pass: 8 rows of 360 tokens; 119 tokens run in 3 passes, and 39 are carried\n"
         "  skipped: 16 rows of 720 tokens\n"
-        "  rank 0: 3 passes run 119 tokens"
+        "  rank 0: 119 tokens run in 3 passes"
     )

@@ -88,6 +88,8 @@ GAP = torch.tensor([[1, 1, 1], [1, 0, 1]])
         (dict(max_tokens=1e3), TypeError, "max_tokens is a float"),
         (dict(group="world"), TypeError, "group is a str"),
         (dict(attention_mask=GAP), TypeError, "attention_mask is given"),
+        (dict(loss_mask=GAP), TypeError, "loss_mask is no argument of Rollouts"),
+        (dict(max_token=5), TypeError, "max_token is no argument of Rollouts"),
         (dict(pixel_values=torch.ones(3, 2)), ValueError, "pixel_values has shape .* a list with a tensor or None"),
         (dict(pixel_values=[None]), ValueError, "pixel_values is a list of 1; expected 2"),
     ],
@@ -122,6 +124,8 @@ def test_a_backward_call_needs_gradients_and_one_number():
         rollouts.grpo_backward(model, [1.0, 2.0])
     with pytest.raises(ValueError, match=r"fn returned shape \(2, 2\)"):
         rollouts.loss_backward(model, lambda logits, *_: logits[..., 0])
+    with pytest.raises(ValueError, match="without a gradient; expected a function of the logits"):
+        rollouts.loss_backward(model, lambda logits, *_: logits[..., 0].sum().detach())
     with pytest.raises(ValueError, match=r"others\[0\] is a Tensor with requires_grad=True"):
         rollouts.loss_backward(model, print, torch.ones(2, requires_grad=True))
     with pytest.raises(ValueError, match="no parameter that requires grad"):
