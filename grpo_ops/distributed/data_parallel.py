@@ -118,6 +118,11 @@ def _reducing_groups(model: nn.Module) -> Sequence["dist.ProcessGroup"]:
     return [each.ds_process_group for each in parameters if deepspeed.is_partitioned(each)][:1]
 
 
+def reduces_once(model: nn.Module) -> bool:
+    """Whether the ranks meet only in a step's last pass."""
+    return any(isinstance(each, DistributedDataParallel) for each in model.modules())
+
+
 @contextlib.contextmanager
 def accumulating(model: nn.Module) -> Iterator[None]:
     """For each pass of a step but the last: DDP does not reduce its gradients, and DeepSpeed does not end the step.

@@ -18,9 +18,10 @@ Four completions of 30 tokens follow one prompt of 100, and a pass may hold 100 
 import bisect
 import enum
 import itertools
+import operator
 from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ import torch
 
 # A packed pass still has a few tensors of the padded batch's shape, such as its last hidden states.
 _MOST_PLACES_PER_TOKEN = 16
-_LEAST_SAVING = 1 / 8  # of `max_tokens`: a prefix is carried only if that saves enough for its two extra passes
+# A prefix is carried only if that saves this share of `max_tokens`. In lockstep, its extra passes hold up all ranks.
+_LEAST_SAVING, _LEAST_SAVING_IN_LOCKSTEP = 1 / 8, 1 / 2
 
 
 class Outline(NamedTuple):
@@ -47,6 +49,7 @@ class Budget:
     shares: bool = True  # within a pass
     packs: bool = True  # if not, a pass takes the memory of its padded batch
     carries: bool = True
+    in_lockstep: bool = False  # whether the ranks wait for each other in every pass, as under FSDP
     least_width: int = 0  # to which each pass's results are padded
     attention_parity: int = 24576  # the position from which a token's attention costs more than its GEMMs
 
@@ -74,7 +77,7 @@ def plan(rows: Sequence[Outline], ranks: int, budget: Budget, *, trains: bool) -
     schedules = []
     for first, stop in itertools.pairwise(_dealt(rows, shared, ranks, budget)):
         cutter = _Cutter(order[first:stop], rows[first:stop], shared[first:stop], budget, trains)
-        schedules.append(list(cutter.passes()))
+        schedules.append(cutter.passes())
     return _in_step(schedules) if rows or not trains else [[Pass(PassKind.IDLE, True)] for _ in range(ranks)]
 
 
@@ -163,37 +166,39 @@ class _Cutter:
         self._numbers, self._rows, self._shared, self._budget, self._trains = numbers, rows, shared, budget, trains
         self._totals = [0, *itertools.accumulate(len(row.ids) - start for row, start in zip(rows, shared, strict=True))]
 
-    def passes(self) -> Iterator[Pass]:
+    def passes(self) -> list[Pass]:
         """Walks the tree depth first, and without recursion, since each turn of an episode is a level."""
         pending: list[_Subtree | Pass] = [_tree_of(self._rows, self._shared)] if self._rows else []
+        levels: list[list[list[Pass]]] = [[]]  # the finished runs of passes, beneath each prefix that is carried
         filling: _Subtree | None = None  # the rows of the next pass
         carried = 0
         while pending:
             item = pending.pop()
-            if isinstance(item, Pass):  # the end of a carried prefix's subtree
-                yield from self._scoring(filling, carried)
-                if self._trains:
-                    yield item
+            if isinstance(item, Pass):  # the end of the subtree whose prefix it keeps
+                beneath = _largest_first(levels.pop() + self._scoring(filling, carried))
+                repay = [item._replace(kind=PassKind.REPAY, has_backward=True)] if self._trains else []
+                levels[-1].append([item, *beneath, *repay])
                 filling, carried = None, item.start
             elif filling is not None and self._fits(filling.joined(item), carried):
                 filling = filling.joined(item)
             elif self._fits(item, carried):
-                yield from self._scoring(filling, carried)
+                levels[-1] += self._scoring(filling, carried)
                 filling = item
             elif end := self._end_of_prefix_to_carry(item, carried):
-                yield from self._scoring(filling, carried)
+                levels[-1] += self._scoring(filling, carried)
+                levels.append([])
                 keep = Pass(PassKind.KEEP, False, self._numbers[item.first : item.stop], carried, end, end - carried)
-                yield keep
-                pending += [keep._replace(kind=PassKind.REPAY, has_backward=True), *reversed(item.children)]
+                pending += [keep, *reversed(item.children)]
                 filling, carried = None, end
             else:
                 pending += reversed(item.children)
-        yield from self._scoring(filling, carried)
+        return _largest_first(levels.pop() + self._scoring(filling, carried))
 
-    def _scoring(self, rows: _Subtree | None, carried: int) -> Iterator[Pass]:
-        if rows is not None:
-            tokens = self._distinct(rows, carried) if self._budget.shares else (rows.stop - rows.first) * rows.longest
-            yield Pass(PassKind.SCORE, self._trains, self._numbers[rows.first : rows.stop], carried, tokens=tokens)
+    def _scoring(self, rows: _Subtree | None, carried: int) -> list[list[Pass]]:
+        if rows is None:
+            return []
+        tokens = self._distinct(rows, carried) if self._budget.shares else (rows.stop - rows.first) * rows.longest
+        return [[Pass(PassKind.SCORE, self._trains, self._numbers[rows.first : rows.stop], carried, tokens=tokens)]]
 
     def _distinct(self, rows: _Subtree, carried: int) -> int:
         return len(self._rows[rows.first].ids) - carried + self._totals[rows.stop] - self._totals[rows.first + 1]
@@ -215,7 +220,14 @@ class _Cutter:
         room = max(self._budget.max_tokens - (subtree.depth - carried), 1)  # for branches, beside the prefix
         passes = max(self._distinct(subtree, subtree.depth) / room, rows / self._most_rows(subtree.longest), 2)
         saved = (end - carried) * (min(passes, rows) - 1)
-        return end if saved >= _LEAST_SAVING * self._budget.max_tokens else None
+        least = _LEAST_SAVING_IN_LOCKSTEP if self._budget.in_lockstep else _LEAST_SAVING
+        return end if saved >= least * self._budget.max_tokens else None
+
+
+def _largest_first(runs: list[list[Pass]]) -> list[Pass]:
+    """In this order, the passes that ranks make side by side have similar sizes."""
+    runs.sort(key=lambda passes: sum(map(operator.attrgetter("tokens"), passes)), reverse=True)
+    return list(itertools.chain(*runs))
 
 
 def _in_step(schedules: list[list[Pass]]) -> list[list[Pass]]:

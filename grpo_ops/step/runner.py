@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from grpo_ops._modes import RandomState, without_autocast
 from grpo_ops.api.logprobs import selective_log_softmax
-from grpo_ops.distributed.data_parallel import Ranks, accumulating
+from grpo_ops.distributed.data_parallel import Ranks, accumulating, reduces_once
 from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.model.compile import policy_within
 from grpo_ops.model.overrides import request_for, state_within
@@ -149,7 +149,8 @@ class Runner:
         self._first = sum(map(len, outlines[: ranks.rank]))
         self._spares = self._shared_out_spares(offers)
         parity = 6 * getattr(text_config(self._base), "hidden_size", 4096)  # 24 H² in GEMMs, and 4 H for each key
-        self._budget = Budget(min(budgets), least_width=least_width, attention_parity=parity)
+        in_lockstep = ranks.size > 1 and not reduces_once(model)
+        self._budget = Budget(min(budgets), in_lockstep=in_lockstep, least_width=least_width, attention_parity=parity)
         self._report = PlanReport([len(each.ids) for each in self._outlines], self._budget.max_tokens)
         self.tokens_run = 0  # by this rank's trunk, or token-wise by its linear layers
 

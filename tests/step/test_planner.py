@@ -74,6 +74,19 @@ def test_attention_counts_in_the_balance():
     assert [[each.tokens for each in passes] for passes in schedules] == [[400], [800]]
 
 
+def test_ranks_in_lockstep_make_passes_of_similar_sizes():
+    """Some groups need two passes. If those alone carried their prompts, all ranks would wait for each."""
+    random, rows = Random(0), []
+    for group in range(64):
+        prompt = [group] * random.randint(48, 80)
+        rows += outlines([prompt] * 8, [[row] * random.randint(8, 56) for row in range(8)])
+    plans = [plan(rows, 8, Budget(256, in_lockstep=each), trains=True) for each in (True, False)]
+    ours, others = (sum(max(each.tokens for each in turn) for turn in zip(*each, strict=True)) for each in plans)
+    assert ours < others
+    for passes in plans[0]:
+        assert [each.tokens for each in passes] == sorted((each.tokens for each in passes), reverse=True)
+
+
 def test_a_few_common_tokens_are_not_carried():
     prompts, completions = groups_of(4, 4, 100, 20)
     schedule = plan(outlines([[1, 2, 3, *each] for each in prompts], completions), 1, Budget(200), trains=True)[0]
