@@ -21,7 +21,7 @@ _GOAL = "bf16-dense-trainable"
 _STEPS = {"step with a long prompt": (4096, 512), "step with long completions": (512, 2048)}  # P, T
 # Seconds from the start. Each stage is a process, and is ended then; time that it leaves passes on.
 _DEADLINES = dict(zip(_STEPS, (130, 190), strict=True))  # the first also compiles the kernels
-_DEADLINES |= {"check": 270, "tests": 400, "tuning": 450, "benchmark": 545, "divergence": 590}
+_DEADLINES |= {"budget of one row": 260, "check": 330, "tests": 440, "tuning": 480, "benchmark": 555, "divergence": 590}
 _DIVERGENCE = ["--tokens=4096", "--hidden=2048", "--dtype=bfloat16"]
 _LONGEST_STAGE = 30  # allowed for the benchmark's last stage to end
 
@@ -79,6 +79,8 @@ def main(argv: list[str] | None = None) -> int:
         if name in _STEPS:
             sizes = [str(size // 128 if arguments.interpret else size) for size in _STEPS[name]]
             return ["profiling.whole_step", *sizes, *["--model=tiny"] * arguments.interpret]
+        if name == "budget of one row":
+            return ["profiling.one_row", f"--model={'tiny' if arguments.interpret else 'Qwen3-1.7B'}", "--rounds=1"]
         if name == "divergence":
             sizes = ["--tokens=8", "--hidden=16", "--vocabulary=48"] if arguments.interpret else _DIVERGENCE
             return ["profiling.distillation", *sizes, "--without", "TRL", "Liger", f"--output={divergence}"]

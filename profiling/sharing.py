@@ -177,8 +177,8 @@ def planning_rows(arguments, device):
         yield [f"{rows:,} x {width:,}", f"{seconds:.2f}", f"{1e9 * seconds / ids.numel():.0f}"]
 
 
-def rollout(model, tokenizer, tokens):
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS for _ in range(GROUP)]
+def rollout(model, tokenizer, tokens, questions=QUESTIONS):
+    chats = [[{"role": "user", "content": question}] for question in questions for _ in range(GROUP)]
     texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
     prompts = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(model.device)
     sampled = model.generate(**prompts, do_sample=True, top_k=0, max_new_tokens=tokens)[:, prompts.input_ids.shape[1] :]

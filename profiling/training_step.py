@@ -1,142 +1,149 @@
-"""Time and peak memory of a whole GRPO step, generation included, beside stock TRL.
+"""Time and peak memory of a whole GRPO step, with and without generation, beside stock TRL.
 
-Run it with `python -m profiling.training_step [lora] [full]`. It writes profiling/results/training_step_<device>.json.
+Run it with `python -m profiling.training_step [CASE ...]`. It writes profiling/results/training_step_<device>.json.
 """
 
 import argparse
-import functools
 import json
-import statistics
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer, PrinterCallback, set_seed
+from transformers import PrinterCallback, set_seed
 
-from grpo_ops._measure import MIB, describe_hardware, peak_memory, time_interleaved, time_once
+from grpo_ops._measure import MIB, Timing, describe_hardware, peak_memory, time_interleaved, time_once
 from grpo_ops.integrations.trl import GRPOTrainer
 
-PASSAGES = [
-    "The ferry leaves the north pier at seven, and calls at three islands before it turns back in the afternoon. ",
-    "To make the soup, soften two onions in butter, add the lentils and the stock, and let it simmer for an hour. ",
-]
-GROUP = 8
+PASSAGE = "The ferry leaves the north pier at seven, and calls at three islands before it turns back in the afternoon. "
+GROUP, MICRO_BATCH = 8, 2
+LORA = dict(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05)  # as TRL's command line sets it
 
 
-def prompts_of(model, length):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    return [tokenizer.decode(tokenizer(passage * length).input_ids[:length]) for passage in PASSAGES]
+class Case(NamedTuple):
+    has_lora: bool
+    prompt: int
+    completion: int
+
+
+CASES = {
+    "lora-long-prompt": Case(True, 256, 32),
+    "full-long-prompt": Case(False, 256, 32),
+    "lora-long-completions": Case(True, 32, 256),
+}
 
 
 def reward(completion_ids, **_):
-    """Differs within every group, so that no row is skipped for a zero advantage."""
-    return [float(sum(ids) % 97) + 0.1 * row for row, ids in enumerate(completion_ids)]
+    """No reward equals its group's mean, so no row is skipped for a zero advantage."""
+    return [float(row % 2) for row in range(len(completion_ids))]
 
 
 class Run:
-    """A trainer that has taken one step through `train()`, and takes each further one when it is called."""
+    """A trainer that has taken one short step through `train()`, and takes a whole one each time that it is called."""
 
-    def __init__(self, trainer_class, tuning, arguments, directory):
+    def __init__(self, trainer_class, model, case, directory):
         on_gpu = torch.cuda.is_available()
         config = trl.GRPOConfig(
             directory,
             max_steps=1,
-            per_device_train_batch_size=GROUP,
-            gradient_accumulation_steps=len(PASSAGES),
+            per_device_train_batch_size=MICRO_BATCH,
+            gradient_accumulation_steps=GROUP // MICRO_BATCH,
             num_generations=GROUP,
-            generation_kwargs={"min_new_tokens": arguments.tokens},
-            max_completion_length=arguments.tokens,
+            max_completion_length=4,
             lr_scheduler_type="constant",
             use_cpu=not on_gpu,
             bf16=on_gpu,
             save_strategy="no",
             disable_tqdm=True,
         )
-        dataset = Dataset.from_dict({"prompt": prompts_of(arguments.model, arguments.prompt)})
-        lora = LoraConfig(task_type="CAUSAL_LM") if tuning == "lora" else None
-        self.trainer = trainer_class(arguments.model, reward, config, train_dataset=dataset, peft_config=lora)
-        self.trainer.remove_callback(PrinterCallback)
-        self.batch = [row for row in dataset for _ in range(config.num_generations)]
-        self.device, self.learning_seconds, self.shapes = config.device, [], []
-        before = self.weights()
-        self.trainer.train()
-        self.update = self.weights() - before
+        dataset, lora = Dataset.from_dict({"prompt": [PASSAGE]}), LoraConfig(**LORA) if case.has_lora else None
+        self.trainer = trainer = trainer_class(model, reward, config, train_dataset=dataset, peft_config=lora)
+        trainer.remove_callback(PrinterCallback)
+        self.first_weights = self.weights()
+        trainer.train()  # makes the optimiser's state, and lets the drop-in probe the model
+
+        trainer.max_completion_length = case.completion
+        trainer.generation_config.update(min_new_tokens=case.completion, max_new_tokens=case.completion)
+        tokenizer = trainer.processing_class
+        self.batch = [{"prompt": tokenizer.decode(tokenizer(PASSAGE * case.prompt).input_ids[: case.prompt])}] * GROUP
+        self.device, self.tokens, self.peaks, self.generating, self.learning = config.device, [], [], [], []
 
     def weights(self):
         return torch.cat([p.detach().flatten().cpu() for p in self.trainer.model.parameters() if p.requires_grad])
 
     def __call__(self):
-        trainer = self.trainer
-        set_seed(len(self.shapes))
+        trainer, rows = self.trainer, {}
+        set_seed(len(self.tokens))
         trainer.model.train()
-        batches = []
-        for _ in PASSAGES:
-            batches.append(trainer._prepare_inputs(self.batch))  # the first call generates and rewards
-            trainer._step += 1
-        self.shapes.append(
-            [sum(int(each[name].sum()) for each in batches) for name in ("prompt_mask", "completion_mask")]
-        )
-        self.learning_seconds.append(time_once(lambda: self.learn(batches), self.device))
-        self.batches = batches
+        seconds = time_once(lambda: rows.update(trainer._generate_and_score_completions(self.batch)), self.device)
+        self.generating.append(seconds)
+        self.tokens.append([int(rows[name].sum()) for name in ("prompt_mask", "completion_mask")])
+        # The step's first micro-batch would generate. It gets these rows instead.
+        with mock.patch.object(trainer, "_generate_and_score_completions", return_value=rows):
+            peak = peak_memory(lambda: self.learning.append(time_once(self.learn, self.device)), self.device)
+        self.peaks.append(peak)
 
-    def learn(self, batches):
-        trainer = self.trainer
-        for inputs in batches:
-            trainer.accelerator.backward(trainer.compute_loss(trainer.model, inputs))
+    def learn(self):
+        """One turn of the loop in `train()`."""
+        trainer, steps = self.trainer, self.trainer.args.gradient_accumulation_steps
+        for step in range(steps):
+            trainer.accelerator.sync_gradients = step == steps - 1
+            trainer.training_step(trainer.model, self.batch, None)
         trainer.accelerator.clip_grad_norm_(trainer.model.parameters(), trainer.args.max_grad_norm)
         trainer.optimizer.step()
         trainer.model.zero_grad()
 
+    def results(self):
+        whole = [sum(each) for each in zip(self.generating, self.learning, strict=True)]
+        timings = {"without_generation": Timing(tuple(self.learning)), "with_generation": Timing(tuple(whole))}
+        return {
+            **{
+                name: {"seconds": round(timing.median, 2), "spread": round(timing.spread, 2)}
+                for name, timing in timings.items()
+            },
+            "mib_without_generation": [round(peak / MIB) for peak in self.peaks],
+            "prompt_and_completion_tokens": self.tokens,
+        }
 
-def measure(tuning, arguments):
+
+def measure(case, arguments):
     with tempfile.TemporaryDirectory() as directory:
         classes = {"TRL": trl.GRPOTrainer, "grpo_ops": GRPOTrainer}
-        runs = {name: Run(trainer_class, tuning, arguments, directory) for name, trainer_class in classes.items()}
-    stock, device = runs["TRL"], runs["TRL"].device
-    difference = (runs["grpo_ops"].update - stock.update).norm() / stock.update.norm()
-    timings = time_interleaved(runs, device, rounds=arguments.rounds, warmup=0)
+        runs = {name: Run(trainer_class, arguments.model, case, directory) for name, trainer_class in classes.items()}
+    device = runs["TRL"].device
+    time_interleaved(runs, device, rounds=arguments.rounds, warmup=0)
+    stock, ours = (run.weights() - run.first_weights for run in runs.values())
     return {
         "model": arguments.model,
         "hardware": describe_hardware(device),
         "versions": {name: version(name) for name in ("torch", "transformers", "trl")},
-        "sequences": GROUP * len(PASSAGES),
-        "max_completion_length": arguments.tokens,
-        "first_update_difference": float(f"{difference:.2g}"),
-        "trainers": {
-            name: {
-                "step_seconds": round(timings[name].median, 2),
-                "spread": round(timings[name].spread, 2),
-                "seconds_without_generation": round(statistics.median(run.learning_seconds), 2),
-                "prompt_and_completion_tokens": list(run.shapes),
-                "mib_without_generation": round(peak_memory(functools.partial(run.learn, run.batches), device) / MIB),
-            }
-            for name, run in runs.items()
-        },
+        # Under dropout the two trainers draw different masks.
+        "update_difference": None if case.has_lora else float(f"{(ours - stock).norm() / stock.norm():.2g}"),
+        "trainers": {name: run.results() for name, run in runs.items()},
     }
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tunings", nargs="*", default=["lora", "full"], metavar="{lora,full}")
+    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompt", type=int, default=256, help="tokens in each prompt")
-    parser.add_argument("--tokens", type=int, default=32, help="tokens in each completion")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"), help="a folder")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.tunings) - {"lora", "full"}:
-        parser.error(f"unknown tuning {unknown.pop()!r}; expected lora or full")
+    arguments = parser.parse_args(argv)
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown case {unknown.pop()!r}; expected one of {', '.join(CASES)}")
 
     path = arguments.output / f"training_step_{'cuda' if torch.cuda.is_available() else 'cpu'}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
-    for tuning in arguments.tunings:
-        results[tuning] = measure(tuning, arguments)
+    for name in arguments.cases:
+        results[name] = measure(CASES[name], arguments)
         path.write_text(json.dumps(results, indent=1) + "\n")
-        print(tuning, json.dumps(results[tuning]), flush=True)
+        print(name, json.dumps(results[name]), flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import grpo_ops
 from grpo_ops import cli
 from grpo_ops.cli import check
 from grpo_ops.cli.workload import Workload, bare_products
-from profiling import gpu, peers, speed, speed_report, whole_step
+from profiling import gpu, one_row, peers, speed, speed_report, whole_step
 from profiling.cases import SUITES
 from tests.observe import cpu_work
 from tests.routes import DEVICE, needs_triton
@@ -107,6 +107,8 @@ def test_the_gpu_command_in_the_interpreter(tmp_path, monkeypatch):
     run_step, tests = gpu.run_step, tmp_path / "test_some.py"
     tests.write_text("import pytest\ndef test_runs(): pass\n@pytest.mark.host_only\ndef test_is_left_out(): 1 / 0\n")
     monkeypatch.setattr(check, "_ROUTES", [])
+    monkeypatch.setattr(one_row, "CASES", [one_row.Case(512, 64)])
+    monkeypatch.setattr(one_row, "TUNINGS", ["Full"])
     monkeypatch.setattr(gpu, "run_step", in_this_process)
     monkeypatch.setattr(speed, "_QUICK_ROUNDS", 1)
     monkeypatch.setitem(SUITES, "tiny", {"bf16-dense-trainable": Workload(8, 16, 48, "bf16", "trainable")})
@@ -119,6 +121,7 @@ def test_the_gpu_command_in_the_interpreter(tmp_path, monkeypatch):
     assert "| bf16-dense-trainable |" in report
     assert report.index("packed: the trunk runs") < report.index("times its FLOPs") < report.index("All checks passed")
     assert report.count("| Shared |") == 2
+    assert "| `Rollouts` |" in report
     assert "| `divergence` |" in report
     results = json.loads((tmp_path / "speed_gpu.json").read_text())
     assert results["route"] == "triton"
