@@ -42,7 +42,8 @@ class Reporter:
             self.warned.add(place)
             warnings.warn(
                 f"grpo_ops: compile has no effect here: {model} was run without calling its head, as a trainer's own "
-                "fused head or loss does. Switch that off. For TRL's GRPOTrainer, use grpo_ops.integrations.trl.",
+                "fused head or loss does. With share_prefixes=True, it would run each shared prefix once. For TRL's "
+                "GRPOTrainer, use grpo_ops.integrations.trl.",
                 stacklevel=1,
             )
 

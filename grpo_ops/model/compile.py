@@ -65,6 +65,7 @@ def compile(
     state.options = encode(options)
     state.policy.strict = strict
     state.share_prefixes = share_prefixes
+    overrides.override_trunk(target, bool(share_prefixes))
     _restore_blocks(state)
     compiled_by_user = internals.compiled_among(blocks)
     state.compiled_blocks = [block for block in blocks if block not in compiled_by_user]

@@ -11,7 +11,11 @@ model run the original's weights. Three more attributes guard against what other
 defers if a kernel library replaces `forward`, `__reduce_ex__` gives each copy its own overrides, and `nn.DataParallel`
 gets a clear error.
 
-Pickles name `State`, `Override`, `forward`, `generate` and `rebuild`, and hold their attributes: see `_stored.py`.
+With share_prefixes=True, the trunk's call is overridden too, for callers that pass none of these. TRL replaces
+`forward` with one that calls the trunk and a head of its own, and PEFT calls that `forward` directly.
+
+Pickles name `State`, `Override`, `forward`, `generate`, `call_trunk` and `rebuild`, and hold their attributes: see
+`_stored.py`.
 """
 
 import contextlib
@@ -37,7 +41,7 @@ from grpo_ops.model.interception import ForwardPass, in_forward_pass_of, interce
 from grpo_ops.sharing.call import by_name
 from grpo_ops.sharing.forms import Handler, is_handled, pass_on
 from grpo_ops.sharing.sharer import Sharer, SharingRequest
-from grpo_ops.sharing.trunk import base_model_of
+from grpo_ops.sharing.trunk import base_model_of, trunks_of
 
 STATE = "_grpo_ops"
 _compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -103,7 +107,7 @@ def _enter_sharing(
 
 
 def request_for(model: nn.Module, state: State | None, inputs: dict[str, Any]) -> SharingRequest:
-    request = SharingRequest(model, has_labels=inputs.get("labels") is not None)
+    request = SharingRequest(model, labels=inputs.get("labels"))
     if state is not None:
         request.is_trusted, request.compiled_blocks = bool(state.share_prefixes), state.compiled_blocks
         request.is_strict = request.is_trusted and state.policy.strict
@@ -137,7 +141,13 @@ def _report_skipped_head(forward_pass: ForwardPass, output: object) -> None:
     if is_wide or isinstance(fields.get("logits", getattr(output, "logits", None)), Tensor):
         forward_pass.reporter.report(f"{name}.forward", "it computes them without calling its head")
     elif any(fields.get(key) is not None for key in ("loss", "log_probs")) or _is_loss_or_hidden(first, forward_pass):
-        forward_pass.reporter.report_bypass(name)
+        _report_bypass(forward_pass.model)
+
+
+def _report_bypass(model: nn.Module) -> None:
+    state = vars(model).get(STATE)
+    if state is not None and state.enabled and not state.share_prefixes:  # sharing needs no head
+        state.policy.report_bypass(type(model).__name__)
 
 
 def _is_loss_or_hidden(output: object, forward_pass: ForwardPass) -> bool:
@@ -176,8 +186,38 @@ def reinstall(model: nn.Module) -> None:
         vars(model)["forward"] = Override(model, forward, replaced=current)
 
 
+def override_trunk(model: nn.Module, shares: bool) -> None:
+    """Puts `call_trunk` on the model's trunk, or takes it off."""
+    base = base_model_of(model)
+    trunk = trunks_of(base)[-1]
+    if shares and trunk is not base:
+        vars(trunk)[CALL_METHOD] = functools.partial(call_trunk, trunk)
+    elif getattr(vars(trunk).get(CALL_METHOD), "func", None) is call_trunk:
+        del vars(trunk)[CALL_METHOD]
+
+
+@untraced
+def call_trunk(trunk: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the trunk's call, and shares there if the caller has gone around the model's overrides."""
+    with contextlib.ExitStack() as stack:
+        _enter_sharing_at(trunk, stack)
+        return original(trunk, CALL_METHOD)(*args, **kwargs)
+
+
+@without_dynamo
+def _enter_sharing_at(trunk: nn.Module, stack: contextlib.ExitStack) -> None:
+    """The trunk does not hold its model, or a copy of the trunk alone would take the model along."""
+    for model in () if is_handled(trunk) else list(_compiled):
+        state = vars(model).get(STATE)
+        if state is not None and state.enabled and state.share_prefixes and trunk in trunks_of(base_model_of(model)):
+            if head_or_tied(model) not in _generating.get():
+                stack.enter_context(Sharer(request_for(base_model_of(model), state, {})).installed())
+            return
+
+
 def remove(model: nn.Module) -> None:
     """Takes the overrides off. If something has since wrapped them, they stay, and pass calls through."""
+    override_trunk(model, False)
     if isinstance(current := vars(model).get("forward"), Override) and current.replaced is not None:
         vars(model)["forward"] = current.replaced
     if not all(isinstance(vars(model).get(name), Override) for name in vars(model)[STATE].previous):
@@ -196,10 +236,9 @@ def _report_fused_head(arguments: list[object]) -> None:
     `_report_skipped_head` can miss that: an adapter's wrapper may call a replaced `forward`, and then no override runs.
     """
     for model in list(_compiled):
-        state = vars(model).get(STATE)
         weight = getattr(find_head(model), "weight", None)
-        if state is not None and state.enabled and weight is not None and any(each is weight for each in arguments):
-            state.policy.report_bypass(type(model).__name__)
+        if weight is not None and any(each is weight for each in arguments):
+            _report_bypass(model)
 
 
 def _guard(model: nn.Module) -> None:

@@ -34,6 +34,7 @@ Start reading at `sharer.py`.
     sharer.py      takes over the call of the trunk, chooses its form, and warns
     call.py        sorts the call's inputs, and finds their tree
     tree.py        the distinct tokens of a batch, and the indices to and from them
+    packed_rows.py the same for rows that hold several sequences
     forms.py       runs the trunk packed or token-wise
     attention.py   attention in the packed form
     running.py     the pass that is under way, and the outcomes that `explain` reports

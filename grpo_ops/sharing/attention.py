@@ -272,9 +272,9 @@ class Boxes:
         sizes = [box.rows for box in self.each]
         queries, keys, firsts = [], [], []
         done = 0
-        columns = torch.arange(tree.width + KEY_ALIGNMENT, device=device).clamp(max=tree.width - 1)
+        columns = torch.arange(tree.width + KEY_ALIGNMENT, device=device)
         for box, rows in zip(self.each, order[: sum(sizes)].split(sizes), strict=True):
-            paths = tree.paths[rows[:, None], columns[: box.end]]
+            paths = tree.keys_at(rows[:, None], columns[: box.end])
             queries.append(paths[:, box.start :].flatten())
             keys.append(paths.flatten())
             firsts.append(done - box.start + (box.end - box.start) * torch.arange(box.rows, device=device))

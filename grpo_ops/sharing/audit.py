@@ -14,6 +14,7 @@ from torch import Tensor
 
 from grpo_ops._modes import RandomState
 from grpo_ops.sharing.call import ModelCall, name_of_ids, takes
+from grpo_ops.sharing.packed_rows import SequenceTree
 from grpo_ops.sharing.probe import Verdict
 from grpo_ops.sharing.tree import Tree
 from grpo_ops.sharing.trial import WithoutDropout, last_hidden_states, leaving_no_trace, token_errors
@@ -45,8 +46,10 @@ def why_it_differs(
 
     A rank that has shared nothing has no `tree`. It still runs as many passes as the others, who need its weights.
     """
-    # Pixels are not indexed by row, so a batch with images runs whole.
-    passes = [slice(None)] * 2 if call.media else [slice(row, row + 1) for row in _rows_to_audit(tree)]
+    # Pixels are not indexed by row, so a batch with images runs whole. So do packed rows, since the model's own
+    # results for a sequence may depend on its place.
+    runs_whole = call.media or call.bounds or isinstance(tree, SequenceTree)
+    passes = [slice(None)] * 2 if runs_whole else [slice(row, row + 1) for row in _rows_to_audit(tree)]
     if passes[0] == passes[1] and not trunk.groups:
         passes.pop()
     errors = []
@@ -58,7 +61,8 @@ def why_it_differs(
             plain = forward(**_inputs_of(call, rows))
         if tree is not None:
             ours = last_hidden_states(output, len(call.ids))[rows]
-            errors += _errors(verdict, ours, last_hidden_states(plain, len(ours)), _mask_of(call, tree)[rows])
+            for mask in _masks_of(call, tree):
+                errors += _errors(verdict, ours, last_hidden_states(plain, len(ours)), mask[rows])
     if tree is None:
         return None
     if (worst := max(errors, default=0)) > verdict.tolerance:
@@ -85,10 +89,15 @@ def _inputs_of(call: ModelCall, rows: slice) -> dict[str, Any]:
     return inputs | {name: False for name in switches if call.is_on(name) and takes(call.module, name)}
 
 
-def _mask_of(call: ModelCall, tree: Tree) -> Tensor:
+def _masks_of(call: ModelCall, tree: Tree) -> list[Tensor]:
+    """The sets of places to judge. In packed rows, two sequences count alone too, or the others could outvote them."""
+    if isinstance(tree, SequenceTree):
+        places = torch.arange(tree.total, device=tree.lengths.device).view(-1, tree.width)
+        spans = [(0, tree.total), *(tree.edges[at : at + 2] for at in _rows_to_audit(tree))]
+        return [(places >= start) & (places < end) for start, end in spans]
     columns = torch.arange(tree.width, device=tree.lengths.device)
     mask = call.per_token.get("attention_mask", columns < tree.lengths[tree.order.argsort(), None])
-    return mask * (columns >= tree.carried).to(mask.device)
+    return [mask * (columns >= tree.carried).to(mask.device)]
 
 
 def _errors(verdict: Verdict, ours: Tensor, expected: Tensor, mask: Tensor) -> list[float]:

@@ -6,6 +6,7 @@ since it could differ from row to row:
 
     input_ids                                        ids
     attention_mask, position_ids, token_type_ids     per_token
+    cu_seq_lens_q, max_length_q                      bounds
     pixel_values, image_grid_thw                     media
     return_dict, use_cache=False, anything None      ignored
     past_key_values, adapter_names                   unknown
@@ -22,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo_ops._torch_internals import is_traced
+from grpo_ops.sharing.packed_rows import BOUNDS, PackedRows, packed_rows
 from grpo_ops.sharing.tree import Tree, overlaps
 
 # These describe images, audio or an encoder's input, and have the rows' shape only by chance.
@@ -32,6 +34,7 @@ _PER_TOKEN = re.compile(r"attention_mask|position_ids|.*type_ids")
 _ASKS_FOR_OUTPUTS = {"output_hidden_states", "output_router_logits"}
 _HARMLESS = {"return_dict", "logits_to_keep", "num_items_in_batch", *_ASKS_FOR_OUTPUTS}
 _OUTPUT_SWITCH = re.compile(r"(output|return)_.*|use_cache")
+_IGNORED_LABEL = -100
 _PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 # A decoder may get these beside its embeddings. They are made from the same ids and images.
 _FOLLOWS_THE_EMBEDDINGS = re.compile(r"attention_mask|position_ids|cache_position|per_layer_inputs|.*visual.*")
@@ -92,6 +95,7 @@ class ModelCall:
         others = {name: each for name, each in self.inputs.items() if not self._is_off(name, each)}
         self.ids: Any = others.pop(name_of_ids(self.module), None)
         self.per_token = {name: others.pop(name) for name in list(others) if _PER_TOKEN.fullmatch(name)}
+        self.bounds = {name: others.pop(name) for name in BOUNDS if name in others}
         self.media = {name: others.pop(name) for name in list(others) if MEDIA.search(name)}
         self.unknown = [name for name in others if name not in _HARMLESS]
 
@@ -142,6 +146,26 @@ class ModelCall:
         if name == "position_ids":  # one row may serve all, and multimodal RoPE adds a dimension in front
             return value.ndim in (2, 3) and value.shape[-2:] in ((1, width), (rows, width))
         return value.shape == (rows, width)
+
+    def packed_rows(self) -> PackedRows | None:
+        """The sequences within its rows, if it has positions and no mask. Then this waits for the device."""
+        positions: Any = self.per_token.get("position_ids")
+        is_batch = type(self.ids) is Tensor and self.ids.ndim == 2 and self.ids.numel() > 0
+        if "attention_mask" in self.per_token or not (
+            is_batch and self._has_an_entry_per_token("position_ids", positions)
+        ):
+            return None
+        return packed_rows(self.ids, positions if positions.ndim == 2 else positions[0], self.bounds)
+
+    def reads_padding(self, labels: object) -> bool:
+        """Whether a loss on `labels`, shifted or not, may read an output at padding. This waits for the device."""
+        mask = self.per_token.get("attention_mask")
+        if labels is None or mask is None:
+            return False
+        if not isinstance(labels, Tensor) or labels.shape != mask.shape:
+            return True
+        is_scored = labels.to(mask.device) != _IGNORED_LABEL
+        return bool(((is_scored | nn.functional.pad(is_scored[:, 1:], (0, 1))) & (mask == 0)).any())
 
     def why_not_packed(self) -> str | None:
         if others := [*self.media, *(name for name in self.per_token if name.endswith("type_ids"))]:

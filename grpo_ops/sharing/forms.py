@@ -28,6 +28,7 @@ from grpo_ops._detours import Detour, detoured
 from grpo_ops._torch_internals import untraced, without_dynamo
 from grpo_ops.sharing.attention import Packing
 from grpo_ops.sharing.call import by_name
+from grpo_ops.sharing.packed_rows import BOUNDS
 from grpo_ops.sharing.running import CannotShare, SharedPass, entered, thread
 from grpo_ops.sharing.tree import Tree, take
 
@@ -102,6 +103,7 @@ def _enter_packed(
     """Enters `packing`, and returns the trunk's inputs for the packed row."""
     ids, positions = inputs.pop("input_ids"), inputs.pop("position_ids", None)
     mask = inputs.pop("attention_mask", None)
+    inputs = {name: value for name, value in inputs.items() if name not in BOUNDS}  # the tree has them
     if others := [name for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim]:
         raise CannotShare(f"its trunk takes {others[0]}")
     if positions is not None and positions.ndim != 2:

@@ -15,10 +15,11 @@ A `Verdict` is cached under the trunk's fingerprint. A form that fails in a real
 """
 
 import functools
+import itertools
 import re
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from grpo_ops.sharing import forms
 from grpo_ops.sharing.attention import Packing
 from grpo_ops.sharing.call import name_of_ids, special_ids, takes, text_config
 from grpo_ops.sharing.carry import Carry, Piece
+from grpo_ops.sharing.packed_rows import Layout, bounds_for
 from grpo_ops.sharing.running import PACKED, TOKEN_WISE, CannotShare
 from grpo_ops.sharing.survey import PackedWatch, Survey, Watch
 from grpo_ops.sharing.tree import Tree
@@ -39,6 +41,7 @@ from grpo_ops.sharing.trunk import Trunk, trunks_of
 _ROWS, _WIDTH, _PREFIX = 3, 11, 5
 _ALONE = 9  # tokens of the row that runs alone
 _PADDING = 3  # tokens that the test of left padding masks
+_LEAD = 4  # tokens of the sequence that comes first in a row of two
 _EXCHANGED = [0, 2, 1]
 _SEGMENTS = (0, slice(None)), (slice(1, None), slice(_PREFIX, None))  # the first row, and the branches
 # These bound the relative difference of a token's last hidden state.
@@ -56,8 +59,8 @@ _MAY_PASS = torch.OutOfMemoryError, MemoryError, OSError, torch.AcceleratorError
 _MAY_PASS_IF_IT_SAYS = re.compile(r"allocate memory|out of memory|not enough memory|bad_alloc|ALLOC_FAILED|NCCL|gloo")
 _MOST_VERDICTS = 256  # for each model: each of its adapters takes about seven
 
-# For each model: verdicts by (fingerprint, left_padding), and the reasons against forms by (identity, form).
-_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, bool], "Verdict"]] = weakref.WeakKeyDictionary()
+# For each model: verdicts by (fingerprint, left_padding, restarts), and reasons against forms by (identity, form).
+_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, bool, bool], "Verdict"]] = weakref.WeakKeyDictionary()
 _ruled_out: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, str], str]] = weakref.WeakKeyDictionary()
 
 
@@ -73,6 +76,7 @@ class Verdict:
     has_run: bool = False  # whether the model could be run at all
     blocks: tuple[int, ...] = ()  # the token-wise ones, as indices into `Trunk.modules`, which keep no model alive
     packs_left_padding: bool = False  # even without position_ids
+    why_not_apart: dict[Layout, str | None] = field(default_factory=dict)  # the sequences of packed rows
     has_router: bool = False  # as a mixture of experts does
     is_low_precision: bool = False  # half precision, or quantised layers
     audited_length: int = 0
@@ -90,7 +94,7 @@ class Verdict:
         return ", and ".join(dict.fromkeys([self.why_not_packed, self.why_not_token_wise]))
 
 
-def probe(trunk: Trunk, forward: Callable[..., Any], *, left_padding: bool) -> Verdict:
+def probe(trunk: Trunk, forward: Callable[..., Any], *, left_padding: bool, restarts: bool = False) -> Verdict:
     verdict = Verdict()
     with leaving_no_trace(trunk) as has_drawn, WithoutDropout() as dropout, Watch() as watch:
         runs = _Runs(trunk, forward, watch, verdict)
@@ -101,6 +105,10 @@ def probe(trunk: Trunk, forward: Callable[..., Any], *, left_padding: bool) -> V
             verdict.why_not_carried = trunk.why_not_carried() or _why_it_fails(runs.check_carried, "carried")
         if left_padding and runs.packed_has_run:
             verdict.packs_left_padding = _why_it_fails(runs.check_left_padding, "packed") is None
+        if restarts and runs.packed_has_run:
+            for layout in itertools.starmap(Layout, itertools.product((True, False), repeat=2)):
+                check = functools.partial(runs.check_restarts, layout)
+                verdict.why_not_apart[layout] = _why_it_fails(check, "whose positions restart")
     verdict.has_dropout = dropout.has_skipped
     if why_plain is None and runs.why_rows_differ is not None:
         verdict.why_not_packed = verdict.why_not_token_wise = runs.why_rows_differ
@@ -137,12 +145,14 @@ class _Runs:
         self.why_rows_differ: str | None = None
         self.packed_has_run = False
 
-    def _run(self, ids: Tensor, mask: Tensor | None = None, form: forms.Handler = forms.pass_on) -> Tensor:
+    def _run(
+        self, ids: Tensor, mask: Tensor | None = None, form: forms.Handler = forms.pass_on, **given: Any
+    ) -> Tensor:
         module = self._trunk.module
         inputs: dict[str, Any] = {"attention_mask": torch.ones_like(ids) if mask is None else mask, "use_cache": False}
         if getattr(text_config(module), "output_router_logits", False):
             inputs["output_router_logits"] = False
-        inputs = {name: value for name, value in inputs.items() if takes(module, name)}
+        inputs = {name: value for name, value in (inputs | given).items() if takes(module, name)}
         if name_of_ids(module) == "input_ids":
             output = form(self._forward, (), inputs | {"input_ids": ids})
         else:
@@ -261,6 +271,19 @@ class _Runs:
         if self._differ_grossly(self._run_packed(ids, tree, mask)[:, _PADDING:], self._run(ids, mask)[:, _PADDING:]):
             raise CannotShare("it counts positions from a row's first token")
 
+    def check_restarts(self, layout: Layout) -> None:
+        """Runs the model's own code on packed rows. A sequence must not notice when the one before it is exchanged."""
+        device, length = self._ids.device, _WIDTH - _LEAD
+        leads, sequences = self._ids[1:, -_LEAD:], self._ids[1:, :length]
+        shape = (1, 2 * _WIDTH) if layout.has_one_row else (2, _WIDTH)
+        positions = torch.tensor([*range(_LEAD), *range(length)] * 2, device=device).view(shape)
+        given = bounds_for([0, _LEAD, _WIDTH, _WIDTH + _LEAD, 2 * _WIDTH], device) if layout.has_bounds else {}
+        given |= {"attention_mask": None, "position_ids": positions}
+        batches = (torch.cat([each, sequences], 1).view(shape) for each in (leads, leads.flip(0)))
+        ours, exchanged = (self._run(ids, **given).reshape(2, _WIDTH, -1)[:, _LEAD:] for ids in batches)
+        if self._differ(exchanged, ours) or self._differ_grossly(ours, self._plain[1:, :length]):
+            raise CannotShare("it does not keep the sequences of these packed rows apart")
+
     def check_token_wise(self) -> None:
         if not self._verdict.blocks:
             raise CannotShare("none of its linear layers takes [batch, tokens, features]")
@@ -282,17 +305,29 @@ def _some_ids(model: nn.Module) -> Tensor:
     return torch.tensor(known, device="cpu")[picks]
 
 
-def has_verdict(trunk: Trunk, *, left_padding: bool) -> bool:
-    return (trunk.fingerprint, left_padding) in _verdicts.get(trunk.model, ())
+def has_verdict(trunk: Trunk, *, left_padding: bool, restarts: bool) -> bool:
+    return (trunk.fingerprint, left_padding, restarts) in _verdicts.get(trunk.model, ())
 
 
-def verdict_on(trunk: Trunk, forward: Callable[..., Any], *, left_padding: bool, afresh: bool = False) -> Verdict:
-    """The cached verdict, or else a new one, less the forms that are ruled out. `left_padding` adds a test of that."""
+def verdict_on(
+    trunk: Trunk,
+    forward: Callable[..., Any],
+    *,
+    left_padding: bool,
+    restarts: bool = False,
+    afresh: bool = False,
+    others_restart: bool = False,
+) -> Verdict:
+    """The cached verdict, or else a new one, less the forms that are ruled out.
+
+    `left_padding` adds a test of that, and `restarts` one of packed rows, which thus have their own audits. A rank of a
+    sharded trunk must also join in that test if `others_restart`.
+    """
     verdicts = _verdicts.setdefault(trunk.model, {})
-    key = trunk.fingerprint, left_padding
+    key = trunk.fingerprint, left_padding, restarts
     verdict = verdicts.get(key)
     if afresh or verdict is None:
-        verdict = verdicts[key] = probe(trunk, forward, left_padding=left_padding)
+        verdict = verdicts[key] = probe(trunk, forward, left_padding=left_padding, restarts=restarts or others_restart)
         for oldest in list(verdicts)[:-_MOST_VERDICTS]:
             verdicts.pop(oldest, None)
     reasons = _ruled_out.get(trunk.model, {})

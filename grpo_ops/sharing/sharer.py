@@ -28,6 +28,7 @@ from grpo_ops.sharing import audit, forms
 from grpo_ops.sharing.attention import Packing
 from grpo_ops.sharing.call import ModelCall, by_name, name_of_ids
 from grpo_ops.sharing.carry import Carry
+from grpo_ops.sharing.packed_rows import PackedRows
 from grpo_ops.sharing.probe import DRAWS, Verdict, has_verdict, refusal, rule_out, verdict_on
 from grpo_ops.sharing.running import PACKED, PLAIN, TOKEN_WISE, CannotShare, Outcome, record_outcome
 from grpo_ops.sharing.tree import Tree
@@ -72,7 +73,7 @@ class SharingRequest:
     warns: bool = True
     compiled_blocks: Sequence[nn.Module] = ()  # by trunk_backend, which allows breaks in their graphs
     planned: PlannedTree | None = None
-    has_labels: bool = False  # then the model's own loss may read logits at padding
+    labels: object = None  # the model's own loss may read logits at padding
     shares_dropout: bool = False  # whether a prefix's rows may share its draw, as they may in a sum over rows
     carry: Carry | None = None  # for the packed form
 
@@ -187,6 +188,10 @@ class FormChooser:
     def _trunk(self) -> Trunk:
         return Trunk(self._call.model, self._call.module, self._call.device)
 
+    @functools.cached_property
+    def _packed_rows(self) -> PackedRows | None:
+        return None if self._request.planned else self._call.packed_rows()
+
     @without_dynamo
     def choose(self) -> FormChoice:
         request, call, tree = self._request, self._call, self._planned_tree
@@ -220,6 +225,9 @@ class FormChooser:
             why_not_packed = (
                 f"{verdict.why_boxes}, so torch.compile would have to break its graphs at each attention layer"
             )
+        if self._packed_rows is not None and not call.media:
+            is_compiled = is_compiled or bool(request.compiled_blocks)
+            return self._choose_for_packed_rows(self._packed_rows, verdict, why_not_packed, is_compiled)
         if call.media:
             return self._choose_at_decoder(verdict, why_not_packed)
         if tree is None:
@@ -238,18 +246,31 @@ class FormChooser:
     def _why_the_call_is_plain(self) -> str | None:
         if self._request.planned and self._request.planned.tree is None:
             return "a token is predicted from padding"
-        if self._request.has_labels:
-            return "the call has labels: take the loss from its logits"
-        return self._call.why_plain()
+        call = self._call
+        if call.bounds and (self._packed_rows is None or call.media):
+            return (
+                f"the call has {next(iter(call.bounds))}, which is shared only for text with position_ids and no mask"
+            )
+        if (why := call.why_plain()) is None and call.reads_padding(self._request.labels):
+            return "the call has labels that are predicted from padding: set those to -100"
+        return why
 
     def _verdict(self, *, is_plain: bool) -> Verdict | None:
         """The probe's verdict, or None if the call `is_plain` here or on another rank of a sharded trunk."""
         trunk, left_padding = self._trunk, self._request.planned is None
-        lacks_verdict = bool(trunk.groups) and not has_verdict(trunk, left_padding=left_padding)
-        any_is_plain, any_lacks_verdict = on_any_rank(trunk.groups, trunk.device, is_plain, lacks_verdict)
+        restarts = not is_plain and self._packed_rows is not None
+        lacks_verdict = bool(trunk.groups) and not has_verdict(trunk, left_padding=left_padding, restarts=restarts)
+        any_is_plain, afresh, any_restarts = on_any_rank(trunk.groups, trunk.device, is_plain, lacks_verdict, restarts)
         if any_is_plain:
             return None
-        verdict = verdict_on(trunk, self._forward, left_padding=left_padding, afresh=any_lacks_verdict)
+        verdict = verdict_on(
+            trunk,
+            self._forward,
+            left_padding=left_padding,
+            restarts=restarts,
+            afresh=afresh,
+            others_restart=any_restarts,
+        )
         if self._random_state is None:
             self._random_state = RandomState(trunk.device)
         else:  # a second attempt draws what the first did
@@ -280,6 +301,19 @@ class FormChooser:
             return FormChoice(outcome, run, verdict, tree=tree, packing=packing)
         blocks = [self._trunk.modules[at] for at in verdict.blocks]
         return FormChoice(outcome, functools.partial(forms.run_token_wise, blocks, tree, has_head), verdict, tree=tree)
+
+    def _choose_for_packed_rows(
+        self, rows: PackedRows, verdict: Verdict, why_not_packed: str | None, is_compiled: bool
+    ) -> FormChoice:
+        """Shares between sequences if the model keeps them apart. Otherwise only whole rows' prefixes are equal."""
+        call = self._call
+        why = why_not_packed or rows.why_unclear or verdict.why_not_apart[rows.layout]
+        if why is None:
+            return self._shared(verdict, rows.tree, None, call.module, is_compiled)
+        if call.bounds:  # they may cut equal rows at different places
+            return _plain(why, verdict)
+        choice = self._shared(verdict, call.tree(packs=False)[0], why, call.module)
+        return _plain(why, verdict) if choice.tree is None else choice
 
     def _choose_at_decoder(self, verdict: Verdict, why_not_packed: str | None) -> FormChoice:
         """Equal ids may stand for different images, so the tree is found mid-call, from the decoder's embeddings."""
@@ -357,8 +391,8 @@ class FormChooser:
         rule_out(self._trunk, form, why)
 
     def has_something_to_share(self) -> bool:
-        """Judges the batch by its ids and mask alone, and may wait for the device. Without ids, the answer is yes."""
-        call, tree = self._call, self._planned_tree
+        """Judges the batch by its ids, mask and restarts, and may wait for the device. Without ids, it says yes."""
+        call, tree = self._call, self._planned_tree if self._packed_rows is None else self._packed_rows.tree
         if self._request.carry is not None:
             return True
         if tree is None and isinstance(call.ids, Tensor) and call.ids.ndim == 2 and call.ids.numel():

@@ -101,23 +101,30 @@ class Tree:
         return rows * self.width + depths + (0 if self.starts is None else self.starts[rows])
 
     @cached_property
-    def paths(self) -> Tensor:
-        """`[B, width]`: the numbers of each row's keys, with rows in sorted order. Padding repeats the last one.
+    def _paths(self) -> Tensor:
+        """The numbers of each row's keys, row after row in sorted order. Without padding, a long row costs no other."""
+        rows = torch.repeat_interleave(self.lengths, output_size=sum(end for _, end in self.segments))
+        places = torch.arange(len(rows), device=rows.device)
+        # In order of depth, a token that its row does not own is a copy of the last one that is owned.
+        depths, by_depth = (places - self._path_starts[rows]).sort(stable=True)
+        rows = rows[by_depth]
+        owners = rows[places.where(depths >= self.shared[rows], 0).cummax(0).values]
+        keys = (self._offsets[owners] + self.carried + depths).where(depths >= self.carried, depths)
+        return nn.functional.pad(keys.scatter(0, by_depth, keys), (0, 1))  # one more, for a batch of empty rows
+
+    def keys_at(self, rows: Tensor, depths: Tensor) -> Tensor:
+        """The numbers of the keys so far into these sorted rows. Past a row's end, that of its last key.
 
         The carried keys come first, so a token's key has the token's number plus `carried`.
         """
-        depths, lengths = torch.arange(self.width, device=self.order.device), self.lengths[:, None]
-        is_own = (depths >= self.shared[:, None]) & (depths < lengths)
-        latest = (self._offsets[:, None] + self.carried + depths).where(is_own, depths).cummax(0).values
-        return latest.gather(1, depths.minimum(lengths - 1).clamp(min=0))
+        return self._paths[self._path_starts[rows] + depths.minimum(self.lengths[rows] - 1).clamp(min=0)]
 
     @cached_property
     def index(self) -> Tensor:
         """`[B, width]`: the number of the token at each place of the batch. Carried places get the first."""
-        paths = self.tokens_of(self.paths[self.order.argsort()])
-        if self.starts is None:
-            return paths
-        return paths.gather(1, (torch.arange(self.width, device=paths.device) - self.starts[:, None]).clamp(min=0))
+        columns = torch.arange(self.width, device=self.order.device)
+        depths = columns if self.starts is None else columns - self.starts[:, None]
+        return self.tokens_of(self.keys_at(self.order.argsort()[:, None], depths))
 
     def tokens_of(self, keys: Tensor) -> Tensor:
         return (keys - self.carried).clamp(min=0) if self.carried else keys
@@ -130,12 +137,16 @@ class Tree:
         rows = (self.shared == self.lengths).argsort(stable=True)[: len(sizes)]
         counts = torch.stack([self.lengths - self.shared, self.lengths])[:, rows]
         offsets = nn.functional.pad(counts.cumsum(1), (1, 0))
-        # From a key's place among all paths to its place in the flattened `self.paths`.
-        shifts = (rows * self.width - offsets[1, :-1]).repeat_interleave(
+        # From a key's place among all paths to its place in `self._paths`.
+        shifts = (self._path_starts[rows] - offsets[1, :-1]).repeat_interleave(
             counts[1], output_size=sum(end for _, end in sizes)
         )
-        paths = self.paths.flatten()[shifts + torch.arange(len(shifts), device=shifts.device)]
+        paths = self._paths[shifts + torch.arange(len(shifts), device=shifts.device)]
         return Segments(paths, offsets.int(), host_offsets)
+
+    @cached_property
+    def _path_starts(self) -> Tensor:
+        return self.lengths.cumsum(0) - self.lengths
 
     @cached_property
     def _offsets(self) -> Tensor:

@@ -60,7 +60,7 @@ CALLS = {
     ),
     "positions that restart": (
         lambda: padded() | {"position_ids": torch.arange(19)[None] % 10, "attention_mask": None},
-        "token-wise",
+        "packed",
     ),
     "no mask": (lambda: padded() | {"attention_mask": None}, "packed"),
     "logits_to_keep": (lambda: padded() | {"logits_to_keep": 8}, "packed"),
