@@ -25,6 +25,7 @@ from tests.distributed.training import Batch, Reference, Trainer, assert_trains_
 from tests.sharing import groups
 from tests.sharing import test_known_code as known
 from tests.sharing import test_own_batches as own
+from tests.sharing import test_packed_rows as packing
 from tests.step.alone import logprobs_together
 
 pytestmark = pytest.mark.slow
@@ -173,6 +174,32 @@ def test_what_only_real_rows_show_under_fsdp(kind):
     ids, mask = inputs["input_ids"], inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
     found = grpo_ops.selective_log_softmax(logits[:, :-1] / 0.8, ids[:, 1:])[mask[:, 1:] * mask[:, :-1] != 0]
     torch.testing.assert_close(found.detach(), expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("bounds", [False, True])
+@on_ranks(2)
+def test_packed_rows_on_one_rank_and_nothing_to_share_on_the_other(bounds):
+    """The ranks take turns, after a call in which neither has packed rows, so that only one lacks a verdict."""
+    model, rank = groups.build("llama")[0].to(device()), dist.get_rank()
+    apart = {"input_ids": torch.arange(10, 46).view(4, 9), "use_cache": False}
+    rows = packing.packed(packing.groups(), bounds=bounds)
+    apart, rows = ({k: v.to(device()) if torch.is_tensor(v) else v for k, v in each.items()} for each in (apart, rows))
+    reference = copy.deepcopy(model)
+    grpo_ops.compile(shard(model, "root", True), share_prefixes=True, strict=True)
+
+    def scored(model, inputs):
+        logprobs = model(**inputs).logits.log_softmax(-1).gather(-1, inputs["input_ids"].roll(-1, 1)[..., None])
+        logprobs.sum().backward()
+        return logprobs.detach()
+
+    for batches in [(apart, apart), (rows, apart), (apart, rows), (rows, apart)]:
+        expected = [scored(reference, each) for each in batches]
+        with listening() as outcomes:
+            torch.testing.assert_close(scored(model, batches[rank]), expected[rank], rtol=0, atol=2e-5)
+        assert [each.form for each in outcomes] == ["packed" if batches[rank] is rows else "plain"]
+    ours = torch.cat([each.grad.full_tensor().flatten() for each in model.parameters()])
+    mean = torch.cat([each.grad.flatten() for each in reference.parameters()]) / 2
+    assert (ours - mean).norm() <= 1e-4 * mean.norm()
 
 
 @on_ranks(2)

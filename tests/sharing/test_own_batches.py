@@ -173,3 +173,14 @@ def test_explain_names_the_form_the_reason_and_the_tokens_saved():
     assert "token-wise, because its tokens meet outside attention" in str(report)
     assert str(report).endswith("linear layers and MLPs run 5 of 8 tokens, and 3 are saved")
     assert str(grpo_ops.explain(grpo_ops.compile(llama, share_prefixes=False))).endswith("share_prefixes is False")
+
+
+@pytest.mark.parametrize(("first_label", "form"), [(12, "packed"), (0, "plain")])
+def test_labels_share_unless_one_is_predicted_from_padding(first_label, form):
+    (model, _), inputs = build("llama"), padded()
+    is_scored = (inputs["attention_mask"] == 1) & (torch.arange(19) >= first_label)
+    inputs["labels"] = inputs["input_ids"].where(is_scored, -100)
+    expected = model(**inputs).loss
+    with listening() as outcomes:
+        torch.testing.assert_close(grpo_ops.compile(model, share_prefixes=True)(**inputs).loss, expected)
+    assert outcomes[0].form == form

@@ -85,11 +85,11 @@ class Releases(contextlib.ExitStack):
         self.enter_context(mock.patch.object(owner, name, value))
 
     def add_flash_attention(self):
-        """Makes its cross-entropy importable, and returns a function that imports it."""
+        """Makes its cross-entropy and its unpadding importable, and returns a function that imports the first."""
         name = "flash_attn.ops.triton.cross_entropy"
         if not torch.cuda.is_available():
             self.replace(torch.cuda, "device", lambda _: contextlib.nullcontext())
-        self.add("flash-attn", "flash_attn", only=[name])
+        self.add("flash-attn", "flash_attn", only=[name, "flash_attn.bert_padding"])
         return lambda: importlib.import_module(name)
 
 

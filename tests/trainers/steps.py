@@ -31,7 +31,7 @@ class _MicroBatch(dict):
         return [self["input_ids"].shape[0]]
 
 
-def verl(releases, *, packed, flash):
+def verl(releases, *, packed, flash, padding=0):
     if flash:
         releases.add_flash_attention()
     utilities = [f"verl.utils.{name}" for name in ("torch_functional", "tensordict_utils", "dataset.dataset_utils")]
@@ -42,6 +42,7 @@ def verl(releases, *, packed, flash):
     engine = object.__new__(module.FSDPEngineWithLMHead)
     engine.engine_config = SimpleNamespace(entropy_checkpointing=False, entropy_from_logits_with_chunking=False)
     engine.pad_to_length = engine.use_ulysses_sp = engine.pass_packed_cu_seqlens = False
+    engine._get_packed_pad_size = lambda _: padding
     engine.compute_entropy_from_logits = torch.compile(module.verl_F.entropy_from_logits, dynamic=True)
 
     def step(model, ids):
@@ -57,12 +58,13 @@ def verl(releases, *, packed, flash):
     return step
 
 
-def openrlhf(releases):
+def openrlhf(releases, *, packed=False):
     releases.add_flash_attention()
-    module = releases.load("openrlhf", "openrlhf.models.actor", "openrlhf.models.utils", absent=["deepspeed"])
+    names = [f"openrlhf.models.{name}" for name in ("actor", "utils", "ring_attn_utils")]
+    module = releases.load("openrlhf", *names, absent=["deepspeed"])
 
     def step(model, ids):
-        actor = SimpleNamespace(model=model, packing_samples=False, temperature=TEMPERATURE)
+        actor = SimpleNamespace(model=model, packing_samples=packed, temperature=TEMPERATURE)
         masks = attention_mask(ids)[:, 1:], attention_mask(ids)
         logprobs, output = module.Actor.forward(actor, ids, *masks, return_output=True, return_entropy=True)
         return logprobs, output.entropy
@@ -70,7 +72,7 @@ def openrlhf(releases):
     return step
 
 
-def skyrl(releases):
+def skyrl(releases, *, packed=False):
     releases.add_flash_attention()
     names = [f"skyrl.backends.skyrl_train.{name}" for name in ("workers.model_wrapper", "utils.torch_utils")]
     module = releases.load("skyrl", *names, absent=["jaxtyping", "loguru"])
@@ -82,7 +84,8 @@ def skyrl(releases):
 
     releases.replace(module, "logprobs_from_logits", as_on_a_gpu)
     entropy = torch.compile(module.chunked_entropy_from_logits, dynamic=True)
-    settings = {"is_vlm": False, "remove_microbatch_padding": False, "sequence_parallel_size": 1}
+    settings = {"is_vlm": False, "remove_microbatch_padding": packed, "sequence_parallel_size": 1}
+    settings["attn_implementation"] = "flash_attention_2"
 
     def step(model, ids):
         wrapper = SimpleNamespace(
@@ -105,8 +108,11 @@ def ms_swift(releases, *, padding_free):
     )
 
     def step(model, ids):
-        ids = ids.view(1, -1) if padding_free else ids
-        arguments = model, {"input_ids": ids}, ids.shape[1] - 1, ids
+        inputs = {"input_ids": ids}
+        if padding_free:  # as its collator packs them
+            positions = torch.arange(ids.shape[1], device=ids.device).repeat(1, len(ids))
+            inputs = {"input_ids": (ids := ids.view(1, -1)), "position_ids": positions}
+        arguments = model, inputs, ids.shape[1] - 1, ids
         return module.GRPOTrainer._get_logps_via_local_forward(trainer, *arguments, compute_entropy=True)
 
     return step
