@@ -36,7 +36,8 @@ def verl(releases, *, packed, flash, padding=0):
         releases.add_flash_attention()
     utilities = [f"verl.utils.{name}" for name in ("torch_functional", "tensordict_utils", "dataset.dataset_utils")]
     name = "verl.workers.engine.fsdp.transformer_impl"
-    module = releases.load("verl", name, *utilities, "verl.workers.utils.padding", absent=["tensordict"])
+    utilities += "verl.workers.utils.padding", "verl.workers.engine.utils"
+    module = releases.load("verl", name, *utilities, absent=["tensordict"])
     assert flash == module.verl_F.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE
     releases.replace(module, "extract_multi_modal_inputs", dict)
     engine = object.__new__(module.FSDPEngineWithLMHead)
