@@ -206,11 +206,12 @@ def call_trunk(trunk: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @without_dynamo
 def _enter_sharing_at(trunk: nn.Module, stack: contextlib.ExitStack) -> None:
-    """The trunk does not hold its model, or a copy of the trunk alone would take the model along."""
+    """Looks the model up. If the trunk held it, a copy of the trunk alone would take the model along."""
     for model in () if is_handled(trunk) else list(_compiled):
         state = vars(model).get(STATE)
         if state is not None and state.enabled and state.share_prefixes and trunk in trunks_of(base_model_of(model)):
-            if head_or_tied(model) not in _generating.get():
+            head = head_or_tied(model)
+            if head is not None and head not in _generating.get() and not in_forward_pass_of(head):
                 stack.enter_context(Sharer(request_for(base_model_of(model), state, {})).installed())
             return
 

@@ -124,7 +124,7 @@ NOT_APART = {
     "a cache": ("llama", lambda inputs: inputs | {"use_cache": None}, "pass use_cache=False"),
     "a convolution": ("lfm2", dict, "its tokens meet outside attention"),
     "a recurrence": ("jamba", dict, "its tokens meet outside attention"),
-    "a model that ignores restarts": ("opt", dict, "does not keep the sequences of these packed rows apart"),
+    "a model that ignores restarts": ("vlm:qwen2_vl", dict, "does not keep the sequences of these packed rows apart"),
     "restarts at 2": ("llama", lambda inputs: with_positions(inputs, lambda each: each + 2), "elsewhere than at 0"),
     "a bound alone": ("llama", lambda inputs: inputs | {"max_length_q": 19}, "do not all fit its position_ids"),
 }
