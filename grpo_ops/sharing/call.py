@@ -151,9 +151,8 @@ class ModelCall:
         """The sequences within its rows, if it has positions and no mask. Then this waits for the device."""
         positions: Any = self.per_token.get("position_ids")
         is_batch = type(self.ids) is Tensor and self.ids.ndim == 2 and self.ids.numel() > 0
-        if "attention_mask" in self.per_token or not (
-            is_batch and self._has_an_entry_per_token("position_ids", positions)
-        ):
+        has_positions = is_batch and self._has_an_entry_per_token("position_ids", positions)
+        if "attention_mask" in self.per_token or not has_positions:
             return None
         return packed_rows(self.ids, positions if positions.ndim == 2 else positions[0], self.bounds)
 

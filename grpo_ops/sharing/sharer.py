@@ -248,9 +248,7 @@ class FormChooser:
             return "a token is predicted from padding"
         call = self._call
         if call.bounds and (self._packed_rows is None or call.media):
-            return (
-                f"the call has {next(iter(call.bounds))}, which is shared only for text with position_ids and no mask"
-            )
+            return f"the call has {next(iter(call.bounds))} with a mask or images, or without position_ids"
         if (why := call.why_plain()) is None and call.reads_padding(self._request.labels):
             return "the call has labels that are predicted from padding: set those to -100"
         return why

@@ -241,3 +241,14 @@ def test_a_packed_group_costs_its_distinct_tokens(lora):
     ideal = products(model, packed([[10] * distinct(inputs)]))
     assert products(model, inputs) > 4.8 * ideal
     assert ideal <= products(trusted(model), inputs) <= 1.3 * ideal
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["the model", "its blocks"])
+def test_under_torch_compile(how):
+    (model, _), inputs = build("llama"), packed(groups())
+    expected = step(model, inputs)
+    grpo_ops.compile(model, share_prefixes=True, trunk_backend="eager" if how == "its blocks" else None)
+    ours = step(torch.compile(model, backend="eager") if how == "the model" else model, inputs)
+    assert_same_step(ours, expected)
+    assert [each.form for each in ours[2]] == ["packed"]
