@@ -10,7 +10,7 @@ That is the tree of the three rows in `tree.py`. Padding at the end is one more 
 
 Attention functions disagree on where a sequence starts: SDPA's mask cuts wherever a position does not follow the last,
 and flash attention cuts at `cu_seq_lens_q`, or else at each lowest position of a batch of one row. So we share only
-where all of those agree, and the probe finds out whether the model cuts at all, for each `Layout`.
+where all of those agree, and the probe finds out whether the model cuts at all, for each `Arrangement`.
 
 The sequences are sorted on the host. On the device, each would have to be padded to the longest.
 """
@@ -27,7 +27,7 @@ from grpo_ops.sharing.tree import Tree
 BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"  # flash attention's keywords
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     has_one_row: bool
     has_bounds: bool
 
@@ -63,7 +63,7 @@ def _overlap(first: list[int], second: list[int]) -> int:
 
 class PackedRows(NamedTuple):
     tree: SequenceTree
-    layout: Layout
+    arrangement: Arrangement
     why_unclear: str | None  # why attention functions may disagree with `tree` on the sequences
 
 
@@ -80,7 +80,7 @@ def packed_rows(ids: Tensor, positions: Tensor, bounds: dict[str, Any]) -> Packe
     elif bounds and not _agree(bounds, edges):
         why_unclear = "its cu_seq_lens_q, cu_seq_lens_k, max_length_q and max_length_k do not all fit its position_ids"
     tree = SequenceTree(host_ids.flatten().tolist(), edges, ids.shape, ids.device)
-    return PackedRows(tree, Layout(len(ids) == 1, bool(bounds)), why_unclear)
+    return PackedRows(tree, Arrangement(len(ids) == 1, bool(bounds)), why_unclear)
 
 
 def bounds_for(edges: list[int], device: torch.device) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from grpo_ops.sharing import forms
 from grpo_ops.sharing.attention import Packing
 from grpo_ops.sharing.call import name_of_ids, special_ids, takes, text_config
 from grpo_ops.sharing.carry import Carry, Piece
-from grpo_ops.sharing.packed_rows import Layout, bounds_for
+from grpo_ops.sharing.packed_rows import Arrangement, bounds_for
 from grpo_ops.sharing.running import PACKED, TOKEN_WISE, CannotShare
 from grpo_ops.sharing.survey import PackedWatch, Survey, Watch
 from grpo_ops.sharing.tree import Tree
@@ -76,7 +76,7 @@ class Verdict:
     has_run: bool = False  # whether the model could be run at all
     blocks: tuple[int, ...] = ()  # the token-wise ones, as indices into `Trunk.modules`, which keep no model alive
     packs_left_padding: bool = False  # even without position_ids
-    why_not_apart: dict[Layout, str | None] = field(default_factory=dict)  # the sequences of packed rows
+    why_not_apart: dict[Arrangement, str | None] = field(default_factory=dict)  # the sequences of packed rows
     has_router: bool = False  # as a mixture of experts does
     is_low_precision: bool = False  # half precision, or quantised layers
     audited_length: int = 0
@@ -106,9 +106,9 @@ def probe(trunk: Trunk, forward: Callable[..., Any], *, left_padding: bool, rest
         if left_padding and runs.packed_has_run:
             verdict.packs_left_padding = _why_it_fails(runs.check_left_padding, "packed") is None
         if restarts and runs.packed_has_run:
-            for layout in itertools.starmap(Layout, itertools.product((True, False), repeat=2)):
-                check = functools.partial(runs.check_restarts, layout)
-                verdict.why_not_apart[layout] = _why_it_fails(check, "whose positions restart")
+            for arrangement in itertools.starmap(Arrangement, itertools.product((True, False), repeat=2)):
+                check = functools.partial(runs.check_restarts, arrangement)
+                verdict.why_not_apart[arrangement] = _why_it_fails(check, "whose positions restart")
     verdict.has_dropout = dropout.has_skipped
     if why_plain is None and runs.why_rows_differ is not None:
         verdict.why_not_packed = verdict.why_not_token_wise = runs.why_rows_differ
@@ -271,13 +271,13 @@ class _Runs:
         if self._differ_grossly(self._run_packed(ids, tree, mask)[:, _PADDING:], self._run(ids, mask)[:, _PADDING:]):
             raise CannotShare("it counts positions from a row's first token")
 
-    def check_restarts(self, layout: Layout) -> None:
+    def check_restarts(self, arrangement: Arrangement) -> None:
         """Runs the model's own code on packed rows. A sequence must not notice when the one before it is exchanged."""
         device, length = self._ids.device, _WIDTH - _LEAD
         leads, sequences = self._ids[1:, -_LEAD:], self._ids[1:, :length]
-        shape = (1, 2 * _WIDTH) if layout.has_one_row else (2, _WIDTH)
+        shape = (1, 2 * _WIDTH) if arrangement.has_one_row else (2, _WIDTH)
         positions = torch.tensor([*range(_LEAD), *range(length)] * 2, device=device).view(shape)
-        given = bounds_for([0, _LEAD, _WIDTH, _WIDTH + _LEAD, 2 * _WIDTH], device) if layout.has_bounds else {}
+        given = bounds_for([0, _LEAD, _WIDTH, _WIDTH + _LEAD, 2 * _WIDTH], device) if arrangement.has_bounds else {}
         given |= {"attention_mask": None, "position_ids": positions}
         batches = (torch.cat([each, sequences], 1).view(shape) for each in (leads, leads.flip(0)))
         ours, exchanged = (self._run(ids, **given).reshape(2, _WIDTH, -1)[:, _LEAD:] for ids in batches)

@@ -305,7 +305,7 @@ class FormChooser:
     ) -> FormChoice:
         """Shares between sequences if the model keeps them apart. Otherwise only whole rows' prefixes are equal."""
         call = self._call
-        why = why_not_packed or rows.why_unclear or verdict.why_not_apart[rows.layout]
+        why = why_not_packed or rows.why_unclear or verdict.why_not_apart[rows.arrangement]
         if why is None:
             return self._shared(verdict, rows.tree, None, call.module, is_compiled)
         if call.bounds:  # they may cut equal rows at different places

@@ -131,7 +131,6 @@ def test_a_step_costs_its_distinct_tokens(checkpoint, tmp_path, kind, settings, 
     """On a CPU, TRL's head scores each place. It is 5% of this model."""
     path, settings = checkpoint(num_hidden_layers=8), dict(settings, has_lora=has_lora, prompts=[160] * 2, max_steps=1)
     stock, ours = (products(make(kind, path, tmp_path, compiles=each, **settings)) for each in (None, "before"))
-    print("RATIO", kind.__name__, has_lora, ours / (share * stock), stock / ours)
     assert 0 < ours <= 1.3 * share * stock
 
 

@@ -283,9 +283,9 @@ def test_a_hook_inside_sees_the_ordinary_batch(kind):
     assert form_taken(model).form == "packed"
 
 
-@pytest.mark.parametrize("name", ["labels", "output_attentions", "use_cache", "unheard_of"])
+@pytest.mark.parametrize("name", ["output_attentions", "use_cache", "unheard_of"])
 def test_other_inputs_take_the_plain_path(name):
-    value = torch.randint(150, (8, 19)) if name in ("labels", "unheard_of") else True
+    value = torch.randint(150, (8, 19)) if name == "unheard_of" else True
     outcome = form_taken(llama(attn_implementation="eager"), **{name: value})
     assert outcome.form == "plain"
     assert name in outcome.why

@@ -184,3 +184,12 @@ def test_labels_share_unless_one_is_predicted_from_padding(first_label, form):
     with listening() as outcomes:
         torch.testing.assert_close(grpo_ops.compile(model, share_prefixes=True)(**inputs).loss, expected)
     assert outcomes[0].form == form
+
+
+def test_labels_in_completion_forward():
+    (model, _), batch = build("llama"), grouped_rows().batch()
+    batch["labels"] = torch.randint(150, (8, 19))
+    expected = grpo_ops.completion_forward(grpo_ops.compile(model, share_prefixes=False), **batch).loss
+    with listening() as outcomes:
+        torch.testing.assert_close(grpo_ops.completion_forward(grpo_ops.compile(model), **batch).loss, expected)
+    assert outcomes[0].form == "packed"
