@@ -93,6 +93,12 @@ def cost_of(one_pass, rows, parity):
     return total
 
 
+def costs_of(rows, budget):
+    """Of the plan's passes, as `[ranks, passes]`."""
+    schedules = plan(rows, RANKS, budget, trains=True)
+    return torch.tensor([[cost_of(each, rows, budget.attention_parity) for each in passes] for passes in schedules])
+
+
 def planning_rows(arguments):
     budget = Budget(LONGEST_ROW)
     for is_ragged in False, True:
@@ -100,17 +106,17 @@ def planning_rows(arguments):
             rows, seconds = outlines(count, is_ragged), []
             for _ in range(arguments.rounds):
                 start = time.perf_counter()
-                schedules = plan(rows, RANKS, budget, trains=True)
+                plan(rows, RANKS, budget, trains=True)
                 seconds.append(time.perf_counter() - start)
-            costs = torch.tensor([[cost_of(each, rows, budget.attention_parity) for each in own] for own in schedules])
-            loads = costs.sum(1)  # of each rank
+            loads = costs_of(rows, budget).sum(1)  # of each rank
+            in_lockstep = costs_of(rows, Budget(LONGEST_ROW, in_lockstep=True)).amax(0).sum()
             yield [
                 f"{count:,}",
                 f"{LONGEST_ROW // 16:,} to {LONGEST_ROW:,}" if is_ragged else f"{LONGEST_ROW:,}",
                 f"{min(seconds):.2f} to {max(seconds):.2f}",
                 f"{1e6 * min(seconds) / count:.0f}",
                 f"{loads.max() / loads.mean():.2f}",
-                f"{costs.amax(0).sum() / loads.mean():.2f}",
+                f"{in_lockstep / loads.mean():.2f}",
             ]
 
 

@@ -16,8 +16,8 @@ def test_the_planned_step_carries_and_skips():
     with plans.listening() as reports:
         rows = list(one_row.compare("tiny", "LoRA", one_row.Case(20, 4, idle_groups=1), 1, CPU))
     assert [len(row) for row in rows] == [len(one_row.HEADER)] * 3
-    assert "and carry 19\n  skipped: 0 rows" in str(reports[-2])
-    assert "and carry 19\n  skipped: 8 rows" in str(reports[-1])
+    assert "and 19 are carried\n  skipped: 0 rows" in str(reports[-2])
+    assert "and 19 are carried\n  skipped: 8 rows" in str(reports[-1])
 
 
 @pytest.mark.parametrize("factor", [1.01, torch.nan])
