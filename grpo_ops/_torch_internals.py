@@ -533,6 +533,11 @@ def fsdp_process_groups(module: Any) -> list["torch.distributed.ProcessGroup"]:
     return [getattr(mesh, name) for mesh in meshes for name in names if hasattr(mesh, name)]
 
 
+def is_replicated_in_place(module: torch.nn.Module) -> bool:
+    """Whether it is under the composable form of DDP, which torch has not made public."""
+    return any(kind.__module__ == "torch.distributed._composable.replicate" for kind in type(module).__mro__)
+
+
 def _fsdp_parameter_groups(state: Any) -> list[Any]:
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]

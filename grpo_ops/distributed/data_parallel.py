@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from grpo_ops._torch_internals import fsdp_process_groups
+from grpo_ops._torch_internals import fsdp_process_groups, is_replicated_in_place
 from grpo_ops.distributed import deepspeed
 from grpo_ops.distributed.wrappers import is_distributed
 
@@ -114,6 +114,8 @@ def _reducing_groups(model: nn.Module) -> Sequence["dist.ProcessGroup"]:
             return [module.seq_data_parallel_group]  # type: ignore[list-item]
         if groups := fsdp_process_groups(module):
             return groups
+        if is_replicated_in_place(module):
+            raise ValueError("model is under torch's composable `replicate`; expected DistributedDataParallel or FSDP")
     parameters: Iterator[Any] = model.parameters()
     return [each.ds_process_group for each in parameters if deepspeed.is_partitioned(each)][:1]
 

@@ -65,9 +65,9 @@ class _CollectingTrainer(transformers.Trainer):
     _micro_batches: list[dict[str, Any]]  # of this optimiser step, so far
 
     def training_step(self: Any, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        model.train()
         if not self._micro_batches and not self._may_plan():
             return super().training_step(model, inputs, num_items_in_batch)
-        model.train()
         getattr(self.optimizer, "train", lambda: None)()  # a schedule-free optimiser has modes too
         self._micro_batches.append(self._prepare_inputs(inputs))
         if not self.accelerator.sync_gradients:

@@ -282,12 +282,11 @@ class _Router:
         """Sums a function of each token's `[E]` probabilities over all layers, and over the tokens of each row."""
         if not (layers := self._logits()):
             return None
-        places = part.counted.flatten().nonzero()[:, 0]
-        picked = (each.flatten(0, -2)[places.to(each.device)].to(places.device) for each in layers)
+        places = torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in part.spans])
+        picked = (each.flatten(0, -2)[places.to(each.device)].to(part.tokens.device) for each in layers)
         total = functools.reduce(torch.add, (of_tokens(each.softmax(-1)).float() for each in picked))
-        by_row = total.new_zeros((len(part.counted), *total.shape[1:]))
-        by_row = by_row.index_add(0, places // part.counted.shape[1], total)
-        return by_row[: len(part.rows)].expand(len(part.rows), *total.shape[1:])
+        by_row = torch.stack([each.sum(0) for each in total.split([len(span) for span in part.spans])])
+        return by_row.expand(len(part.rows), *total.shape[1:])
 
 
 def _two_passes_are_cheaper(runner: Runner, micro_batches: list[_MicroBatch], ranks: Ranks) -> bool:

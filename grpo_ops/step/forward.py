@@ -205,20 +205,29 @@ def _deferring(model: nn.Module, state: State | None) -> contextlib.AbstractCont
     return intercepting(ForwardPass(model, head, *settings))
 
 
+def logits_in(output: Any) -> Tensor:
+    """The logits in a result of `forward_in_layout`."""
+    return _field(output, _name_of_logits(output))
+
+
+def _field(output: Any, name: str | int) -> Any:
+    if type(output) in (tuple, list):
+        return output[name] if isinstance(name, int) and -len(output) <= name < len(output) else None
+    return output.get(name) if isinstance(output, MutableMapping) else getattr(output, str(name), None)
+
+
+def _name_of_logits(output: Any) -> str | int:
+    name: str | int | None = "logits"
+    if type(output) in (tuple, list):
+        name = next((at for at, each in enumerate(output) if getattr(each, "ndim", 0) == 3), None)
+    if name is None or not isinstance(_field(output, name), Tensor):
+        raise TypeError(f"model returned a {type(output).__name__}; expected the logits, or an output with `logits`")
+    return name
+
+
 def _aligned(output: Any, layout: Layout, others: Collection[str | int]) -> Any:
     """`output` with its logits, and the fields named in `others`, at the positions that predict the completions."""
-    is_tuple = type(output) in (tuple, list)
-
-    def field(name: str | int) -> Any:
-        if is_tuple:
-            return output[name] if isinstance(name, int) and -len(output) <= name < len(output) else None
-        return output.get(name) if isinstance(output, MutableMapping) else getattr(output, str(name), None)
-
-    first: str | int | None = "logits"
-    if is_tuple:
-        first = next((at for at, each in enumerate(output) if getattr(each, "ndim", 0) == 3), None)
-    if first is None or not isinstance(field(first), Tensor):
-        raise TypeError(f"model returned a {type(output).__name__}; expected the logits, or an output with `logits`")
+    first, field = _name_of_logits(output), functools.partial(_field, output)
     if missing := [name for name in others if field(name) is None]:
         raise ValueError(f"align holds {missing}; expected names, or positions in a tuple, that the model's output has")
     fields = {name: map_nested(field(name), functools.partial(layout.completions, name=name)) for name in others}

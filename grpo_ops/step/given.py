@@ -62,6 +62,7 @@ class GivenRows:
         self, name: str, value: PerToken, *, ndim: int | None = 2, fill: int = 0, dtype: torch.dtype | None = None
     ) -> Tensor:
         """`value` as `[B, T, ...]`. A list's rows must be as long as their completions, with or without padding."""
+        value = _from_numpy(value)
         if isinstance(value, Tensor):
             if value.shape[:2] != self.tokens.shape or value.ndim != (ndim or value.ndim):
                 expected = f"{tuple(self.tokens.shape)}{' and then K' if ndim == 3 else ''}"
@@ -79,6 +80,7 @@ class GivenRows:
 
     def per_row_or_token(self, name: str, value: PerToken | Sequence[float], dtype: torch.dtype | None) -> Tensor:
         """A tensor of B rows, from one or from a list of numbers or of per-token lists."""
+        value = _from_numpy(value)
         if not isinstance(value, Tensor):
             _require_list(name, value)
             if any(map(_is_sequence, value)):
@@ -135,7 +137,7 @@ class GivenRows:
 
 
 def _ids_and_mask(name: str, ids: PerToken, mask_name: str, mask: PerToken | None) -> tuple[Tensor, Tensor]:
-    lengths = None
+    ids, mask, lengths = _from_numpy(ids), _from_numpy(mask), None
     if not isinstance(ids, Tensor):
         rows = _rows_of(name, ids, 0, None)
         lengths = [len(row) for row in rows]
@@ -181,6 +183,10 @@ def _binary(name: str, mask: Tensor) -> Tensor:
     if (invalid := mask[validation.invalid_mask_entries(mask)]).numel():
         raise ValueError(f"{name} holds {invalid[0].item()}; expected only 0 and 1")
     return mask != 0
+
+
+def _from_numpy(value: Any) -> Any:
+    return torch.tensor(value, device=_CPU) if hasattr(value, "__array_interface__") else value
 
 
 def _lengths_of(ids: PerToken) -> list[int]:

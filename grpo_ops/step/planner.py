@@ -22,7 +22,7 @@ import operator
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -68,6 +68,7 @@ class Pass(NamedTuple):
     start: int = 0
     end: int = 0  # of a prefix
     tokens: int = 0  # that it runs
+    riders: Sequence[int] = ()  # places in `rows` of those that are a prefix of the next, as an episode's turns are
 
 
 def plan(rows: Sequence[Outline], ranks: int, budget: Budget, *, trains: bool) -> list[list[Pass]]:
@@ -136,23 +137,25 @@ class _Subtree:
     depth: int
     longest: int
     first_read: int
+    most_read: int  # the most logits of one row
     children: list["_Subtree"] = field(default_factory=list)
 
     def joined(self, later: "_Subtree") -> "_Subtree":
         longest, first_read = max(self.longest, later.longest), min(self.first_read, later.first_read)
-        return _Subtree(self.first, later.stop, self.depth, longest, first_read, self.children)
+        most_read = max(self.most_read, later.most_read)
+        return _Subtree(self.first, later.stop, self.depth, longest, first_read, most_read, self.children)
 
 
 def _tree_of(rows: Sequence[Outline], shared: Sequence[int]) -> _Subtree:
     """Builds the tree in one sweep. `unfinished` holds the subtrees that later rows may still join."""
     unfinished: list[_Subtree] = []
     for at, (row, shared_with_next) in enumerate(zip(rows, [*shared[1:], -1], strict=True)):
-        subtree = _Subtree(at, at + 1, len(row.ids), len(row.ids), row.first_read)
+        subtree = _Subtree(at, at + 1, len(row.ids), len(row.ids), row.first_read, len(row.ids) - row.first_read)
         while unfinished and unfinished[-1].depth >= shared_with_next:
             unfinished[-1].children.append(subtree)
             subtree = unfinished.pop().joined(subtree)
         if not subtree.children or subtree.depth != shared_with_next:
-            subtree = _Subtree(subtree.first, at + 1, shared_with_next, subtree.longest, subtree.first_read, [subtree])
+            subtree = replace(subtree, depth=shared_with_next, children=[subtree])
         unfinished.append(subtree)
     return unfinished[0].children[0]
 
@@ -165,6 +168,11 @@ class _Cutter:
     ) -> None:
         self._numbers, self._rows, self._shared, self._budget, self._trains = numbers, rows, shared, budget, trains
         self._totals = [0, *itertools.accumulate(len(row.ids) - start for row, start in zip(rows, shared, strict=True))]
+        # Such a row needs no place of its own in the padded batch: its logits are among the next one's.
+        self._rides = [
+            budget.packs and len(rows[at - 1].ids) == shared[at] < len(rows[at].ids) for at in range(1, len(rows))
+        ]
+        self._riders_before = [0, *itertools.accumulate(self._rides)]
 
     def passes(self) -> list[Pass]:
         """Walks the tree depth first, and without recursion, since each turn of an episode is a level."""
@@ -198,19 +206,25 @@ class _Cutter:
         if rows is None:
             return []
         tokens = self._distinct(rows, carried) if self._budget.shares else (rows.stop - rows.first) * rows.longest
-        return [[Pass(PassKind.SCORE, self._trains, self._numbers[rows.first : rows.stop], carried, tokens=tokens)]]
+        numbers = self._numbers[rows.first : rows.stop]
+        riders = [at for at, rides in enumerate(self._rides[rows.first : rows.stop - 1]) if rides]
+        return [[Pass(PassKind.SCORE, self._trains, numbers, carried, tokens=tokens, riders=riders)]]
 
     def _distinct(self, rows: _Subtree, carried: int) -> int:
         return len(self._rows[rows.first].ids) - carried + self._totals[rows.stop] - self._totals[rows.first + 1]
 
-    def _most_rows(self, longest: int) -> int:
-        width = max(longest, self._budget.least_width)
-        return (_MOST_PLACES_PER_TOKEN if self._budget.packs else 1) * max(self._budget.max_tokens, width) // width
+    def _fullness(self, rows: _Subtree) -> float:
+        """The size of their padded batch, or of their padded logits, as a share of the most that a pass may have."""
+        budget, count = self._budget, rows.stop - rows.first
+        riders = self._riders_before[rows.stop - 1] - self._riders_before[rows.first]
+        places = max((count - riders) * rows.longest, count * max(rows.most_read, budget.least_width))
+        most = max(budget.max_tokens, rows.longest, budget.least_width)
+        return places / (most * (_MOST_PLACES_PER_TOKEN if budget.packs else 1))
 
     def _fits(self, rows: _Subtree, carried: int) -> bool:
         """A row beyond the budget fits too, alone or with rows that are prefixes of it."""
         most_tokens = max(self._budget.max_tokens, rows.longest - carried)
-        return rows.stop - rows.first <= self._most_rows(rows.longest) and self._distinct(rows, carried) <= most_tokens
+        return self._fullness(rows) <= 1 and self._distinct(rows, carried) <= most_tokens
 
     def _end_of_prefix_to_carry(self, subtree: _Subtree, carried: int) -> int | None:
         """For a subtree that does not fit. It is None if the prefix had better run again in each pass."""
@@ -218,7 +232,7 @@ class _Cutter:
         if not self._budget.carries or end - carried < 2:  # a single token would be taken for a decoding step
             return None
         room = max(self._budget.max_tokens - (subtree.depth - carried), 1)  # for branches, beside the prefix
-        passes = max(self._distinct(subtree, subtree.depth) / room, rows / self._most_rows(subtree.longest), 2)
+        passes = max(self._distinct(subtree, subtree.depth) / room, self._fullness(subtree), 2)
         saved = (end - carried) * (min(passes, rows) - 1)
         least = _LEAST_SAVING_IN_LOCKSTEP if self._budget.in_lockstep else _LEAST_SAVING
         return end if saved >= least * self._budget.max_tokens else None

@@ -11,6 +11,7 @@ Each method checks its arguments on all ranks together, and then hands `Row`s to
 """
 
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
@@ -164,6 +165,7 @@ class Rollouts:
         Args:
             fn: `fn(logits, tokens, mask, *others)` gets some whole rows, and returns the sum of their losses, already
                 divided by any count of the whole step. The logits are deferred, and divided by the temperature.
+                Ranks call it unequally often, so it must make no collective, as a sharded teacher would.
             others: Tensors of B rows without a gradient, which are cut and moved with the rows. Per-token ones are
                 padded with 0 to the step's largest T, as the logits are.
             backward: As in `grpo_backward`.
@@ -257,9 +259,9 @@ class Rollouts:
 
 
 def check_max_tokens(max_tokens: object) -> None:
-    if isinstance(max_tokens, bool) or not isinstance(max_tokens, int):
+    if isinstance(max_tokens, bool) or not isinstance(max_tokens, numbers.Integral):
         raise TypeError(f"max_tokens is a {type(max_tokens).__name__}; expected an int")
-    if max_tokens < 1:
+    if int(max_tokens) < 1:
         raise ValueError(f"max_tokens is {max_tokens}; expected 1 or more")
 
 
@@ -319,12 +321,14 @@ def _output(batch: Batch, counted: list[int], logprobs: Tensor, entropy: Tensor,
 
 def _widths_in_step(mask: Tensor, others: dict[str, Tensor], ranks: Ranks) -> tuple[int, dict[str, int]]:
     """The step's largest T, and that again for each of `others` whose second dimension is T on every rank."""
-    own = mask.shape[1], {name: (tuple(each.shape[1:]), each.dtype) for name, each in others.items()}
-    found = [each for each in ranks.gather(own if len(mask) else None) if each is not None]
-    width = max((each for each, _ in found), default=0)
-    per_token = {name: width for name in others if all(kinds[name][0][:1] == (own,) for own, kinds in found)}
+    gathered = ranks.gather((mask.shape, {name: (each.shape, each.dtype) for name, each in others.items()}))
+    found = [(width, layouts) for (rows, width), layouts in gathered if rows]
+    largest, per_token = max((width for width, _ in found), default=0), {}
     for name in others:
-        kinds = [(shape[name in per_token :], dtype) for shape, dtype in (kinds[name] for _, kinds in found)]
-        if len(set(kinds)) > 1:
-            raise ValueError(f"{name} has entries of {kinds} on the ranks; expected one shape and dtype, but for T")
-    return width, per_token
+        if all(layouts[name][0][1:2] == (width,) for width, layouts in found):
+            per_token[name] = largest
+        leading = 2 if name in per_token else 1
+        entries = {(tuple(layouts[name][0][leading:]), layouts[name][1]) for _, layouts in found}
+        if len(entries) > 1:
+            raise ValueError(f"{name} has entries of {entries} on the ranks; expected one shape and dtype, but for T")
+    return largest, per_token

@@ -139,24 +139,31 @@ def _by_row(model: nn.Module, rows: Sequence[Row], name: str, inputs: dict[str, 
         return [each if each is None or isinstance(each, Tensor) else [each] for each in entries]
     if not len(value):
         return [None] * len(rows)
-    sizes = _entries_by_placeholders(model, rows, name, inputs) if MEDIA.search(name) else None
-    if sizes is None and len(value) != len(rows):
+    medium = next((each for each in ("video", "audio") if each in name), "image")
+    counts = _placeholders_in(model, rows, medium) if MEDIA.search(name) else []
+    if len(value) == len(rows) and not any(counts):
+        return value.split(1)
+    # A processor that stacks by row gives a row without images an entry of zeros.
+    pixels = inputs.get("pixel_values") if medium == "image" else None
+    pixels = pixels if isinstance(pixels, Tensor) and len(pixels) == len(value) else value
+    if len(value) == len(rows) and all(count or not entry.any() for count, entry in zip(counts, pixels, strict=True)):
+        return [entry if count else None for count, entry in zip(counts, value.split(1), strict=True)]
+    sizes = value.prod(-1).tolist() if name == _GRIDS.get(medium) else [1] * len(value)
+    if (shares := _entries_in_proportion(counts, sizes)) is None:
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}, which does not tell which entries are whose; expected "
             f"{len(rows)} entries, one for each row, or a list with a tensor or None for each row"
         )
-    return value.split(sizes or 1)
+    return value.split(shares)
 
 
-def _entries_by_placeholders(
-    model: nn.Module, rows: Sequence[Row], name: str, inputs: dict[str, Any]
-) -> list[int] | None:
-    """How many entries each row has, if they fill the placeholder tokens in order, in proportion to their sizes."""
-    medium = next((each for each in ("video", "audio") if each in name), "image")
+def _placeholders_in(model: nn.Module, rows: Sequence[Row], medium: str) -> list[int]:
     placeholders = torch.tensor(list(special_ids(model, re.compile(f"{medium}_token_(id|index)"))), device="cpu")
-    counts = [int(torch.isin(row.ids, placeholders).sum()) for row in rows]
-    value = inputs[name]
-    sizes = value.prod(-1).tolist() if name == _GRIDS.get(medium) else [1] * len(value)
+    return [int(torch.isin(row.ids, placeholders).sum()) for row in rows]
+
+
+def _entries_in_proportion(counts: list[int], sizes: list[int]) -> list[int] | None:
+    """How many entries each row has, if they fill its count of placeholders in order, in proportion to their sizes."""
     # Both sums are scaled to the same total, so a row ends where an entry does.
     entry_ends = {end * sum(counts): at for at, end in enumerate(itertools.accumulate(sizes, initial=0))}
     row_ends = [end * sum(sizes) for end in itertools.accumulate(counts, initial=0)]

@@ -14,6 +14,7 @@ pass. So an idle pass runs the whole model on a few tokens, with a loss of zero.
 
 import contextlib
 import functools
+import itertools
 import warnings
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,7 +35,7 @@ from grpo_ops.sharing.carry import Carry, Piece
 from grpo_ops.sharing.running import PACKED, PLAIN, TOKEN_WISE, TURNED_OFF, Outcome, listening, plans
 from grpo_ops.sharing.sharer import warn_once
 from grpo_ops.sharing.trunk import Trunk, base_model_of, trunks_of
-from grpo_ops.step.forward import forward_in_layout, shares_prefixes
+from grpo_ops.step.forward import forward_in_layout, logits_in, shares_prefixes
 from grpo_ops.step.layout import Layout
 from grpo_ops.step.plan_report import PlanReport
 from grpo_ops.step.planner import Budget, Outline, Pass, PassKind, distinct_tokens, plan, tokens_of
@@ -56,7 +57,7 @@ class Part:
     rows: list[Row]
     logits: Tensor  # [rows, T, V], which predict `tokens`
     tokens: Tensor
-    counted: Tensor  # [B, W] bool: the places of the model's input that no other pass runs for these rows
+    spans: list[range]  # of the model's flattened input: each row's tokens that no other pass runs, or their prefix
 
     def values(self, name: str, fill: float = 0) -> Tensor | None:
         """The rows' per-token values of this name as `[rows, T, ...]`, if they have any."""
@@ -185,7 +186,7 @@ class Runner:
         if self._spares:
             return Outcome(TOKEN_WISE, f"the call has {next(iter(self._spares))}")
         with listening(alone=True) as outcomes, torch.no_grad(), self._random_state().replayed():
-            self._forward([_made_up_row()] * 2, 2, warns=False)
+            self._forward([_made_up_row()] * 2, (), 2, warns=False)
         return _worst(self._ranks.gather(_worst(outcomes)))
 
     def planned(self, chosen: Iterable[int], *, trains: bool) -> list[list[Pass]]:
@@ -193,13 +194,14 @@ class Runner:
         numbers = [number for each in self._ranks.gather([self._first + row for row in chosen]) for number in each]
         outlines, budget = [self._outlines[number] for number in numbers], self._budget
         longest = max([budget.least_width, *(len(each.ids) for each in outlines)])
-        # One pass of one rank needs to know nothing of the model.
         if len(outlines) > 1 and (self._ranks.size > 1 or len(outlines) * longest > budget.max_tokens):
             shares, packs = self.form.form != PLAIN, self.form.form == PACKED
             budget = replace(budget, shares=shares, packs=packs, carries=packs and not self.form.why_not_carried)
-        schedules = plan(outlines, self._ranks.size, budget, trains=trains)
-        if budget != self._budget:
-            self.warn_of_repeats(tokens_of(schedules), outlines)
+            schedules = plan(outlines, self._ranks.size, budget, trains=trains)
+            if budget != self._budget:
+                self.warn_of_repeats(tokens_of(schedules), outlines)
+        else:  # one padded batch, which needs to know nothing of the model
+            schedules = plan(outlines, self._ranks.size, replace(budget, packs=False), trains=trains)
         return [[each._replace(rows=[numbers[row] for row in each.rows]) for each in passes] for passes in schedules]
 
     def warn_of_repeats(self, tokens: int | None = None, outlines: Sequence[Outline] | None = None) -> None:
@@ -266,14 +268,15 @@ class Runner:
             batch = self._with_spares(batch) or [_made_up_row()]
         with _with_gradients(each.has_backward), self._carrying(each, path) as carry:
             with listening() as outcomes:
-                logits, tokens, live = self._forward(batch, self._budget.least_width, carry=carry)
+                logits, tokens, spans = self._forward(batch, each.riders, self._budget.least_width, carry=carry)
             losses = []
             if each.kind is not PassKind.IDLE:
-                self.tokens_run += next((one.distinct for one in outcomes if one.form != PLAIN), live.numel())
+                padded_batch = (len(batch) - len(each.riders)) * max(map(len, spans))
+                self.tokens_run += next((one.distinct for one in outcomes if one.form != PLAIN), padded_batch)
                 count = len(rows) if each.kind is PassKind.SCORE else 1
-                live[count:], live[:, : each.start] = False, False
                 logits = logits[:count] if count < len(batch) else logits
-                losses = visitor.losses_of(each, Part(rows, logits, tokens[:count], live))
+                own = [span[each.start :] for span in spans[:count]]
+                losses = visitor.losses_of(each, Part(rows, logits, tokens[:count], own))
             if not each.has_backward:
                 return
             if each.kind is not PassKind.SCORE or not losses:  # every parameter gets a gradient, if only of zero
@@ -282,7 +285,9 @@ class Runner:
             loss = functools.reduce(torch.add, losses)
         del logits, losses  # deferred logits hold the padded batch's hidden states
         assert backward is not None
-        with without_autocast(self.device):
+        # DeepSpeed may step the optimiser in the last backward pass, and must not if a rank has failed.
+        has_failed = is_last and any(self._ranks.gather(visitor.failure is not None))
+        with without_autocast(self.device), accumulating(self._model) if has_failed else contextlib.nullcontext():
             backward(loss)
         if carry is not None and carry.repays is not None and carry.repays.owed:
             visitor.fail(RuntimeError(_NOT_REPAID))
@@ -306,13 +311,24 @@ class Runner:
             with path.random_states[-1].replayed():
                 yield Carry(tuple(path.pieces[:-1]), repays=path.pieces[-1])
 
-    def _forward(self, rows: Sequence[Row], least_width: int, **sharing: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The completions' logits and ids, and which places of the model's input hold a token."""
+    def _forward(
+        self, rows: Sequence[Row], riders: Sequence[int], least_width: int, **sharing: Any
+    ) -> tuple[Tensor, Tensor, list[range]]:
+        """The completions' logits and ids, and where each row is in the model's flattened input."""
         width = max(least_width, 1, *(row.completion_length for row in rows))
-        ids, mask, inputs = batch_of(rows, width, self.device)
+        rides = set(riders)
+        ids, mask, inputs = batch_of([row for at, row in enumerate(rows) if at not in rides], width, self.device)
         layout = Layout.of(mask[:, :-width], mask[:, -width:], ids=ids if shares_prefixes(self._model) else None)
+        # A rider lies at the start of the next row that has a place in the batch.
+        hosts = itertools.accumulate((at not in rides for at in range(len(rows) - 1)), initial=0)
+        starts = [host * layout.live.shape[1] for host in hosts]
+        spans = [range(start, start + len(row.ids)) for start, row in zip(starts, rows, strict=True)]
+        bounds = [(span[row.prompt_length - 1], span[-1]) for span, row in zip(spans, rows, strict=True)]
+        first, last = torch.tensor(bounds, device=self.device).split(1, dim=1)
+        layout = replace(layout, predictors=(first + torch.arange(width, device=self.device)).minimum(last))
         output = forward_in_layout(self._model, ids, layout, self._inputs | inputs, shares_dropout=True, **sharing)
-        return output.logits, ids[:, -width:].to(output.logits.device), layout.live.clone()
+        logits = logits_in(output)
+        return logits, padded([row.ids[row.prompt_length :] for row in rows], width).to(logits.device), spans
 
     def _with_spares(self, rows: list[Row]) -> list[Row]:
         for name, spare in self._spares.items():

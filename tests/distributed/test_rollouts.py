@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
+from torch.distributed._composable import replicate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -124,6 +125,13 @@ def test_zero_takes_one_step_for_each_call(stage, through_accelerate):
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=zero_config(stage))[0]
         assert_steps_alike(engine, weights, engine.step)
     assert engine.global_steps == 4
+    if through_accelerate:  # a loss that fails on one rank must not step the optimiser
+        rollouts = Rollouts(*groups_of(2, 2, 9, 3))
+        with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
+            rollouts.loss_backward(
+                engine, lambda logits, *_: logits[..., 0].sum() * (1 / dist.get_rank()), backward=accelerator.backward
+            )
+        assert engine.global_steps == 4
 
 
 @on_ranks(4)
@@ -272,3 +280,5 @@ def test_a_group_must_suit_the_wrapper():
         rollouts.grpo_backward(model, [1.0, 2.0])
     with pytest.raises(ValueError, match="group has 1 ranks; expected the 2 of the model's wrapper"):
         Rollouts(*rows, group=alone).logprobs(wrapped(model, "fsdp2"))
+    with pytest.raises(ValueError, match="composable `replicate`"):
+        Rollouts(*rows).grpo_backward(replicate(tiny_llama().to(device())), [1.0] * 4)

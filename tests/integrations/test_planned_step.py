@@ -88,6 +88,14 @@ def test_trl_s_own_micro_batches_share_under_dropout(checkpoint, tmp_path):
     assert [(each.form, each.distinct) for each in outcomes] == [("packed", 50)]
 
 
+def test_a_batch_norm_keeps_trl_s_micro_batches_from_the_first_step(checkpoint, tmp_path):
+    trainer = make_trainer(GRPOTrainer, checkpoint(), tmp_path, max_steps=1)
+    trainer.model.tower = torch.nn.BatchNorm1d(1).eval()
+    with plans.listening() as reports:
+        trainer.train()
+    assert reports == []
+
+
 def whitening(base):
     class Trainer(base):
         def _prepare_inputs(self, batch):

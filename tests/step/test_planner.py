@@ -49,6 +49,7 @@ def test_a_plan_can_be_run(seed):
             elif each.kind is PassKind.SCORE:
                 longest = max(len(row.ids) for row in own)
                 assert each.tokens == len(prefixes(own)) - each.start <= max(budget.max_tokens, longest - each.start)
+                assert all(packs and own[at].ids == own[at + 1].ids[: len(own[at].ids)] for at in each.riders)
                 assert packs or len(own) * longest <= max(budget.max_tokens, longest)
         assert not (trains and kept)
 

@@ -121,12 +121,30 @@ def test_prefixes_are_carried_within_each_other():
 
 
 def test_an_episode_s_turns_run_as_its_last():
-    (ids,), _ = groups_of(1, 1, 50, 1)
-    prompts, completions = [ids[:end] for end in (10, 25, 45)], [ids[end : end + 5] for end in (10, 25, 45)]
-    model = tiny_llama()
+    episodes, turns = groups_of(2, 1, 200, 1)[0], range(2, 200, 5)
+    prompts = [ids[:end] for ids in episodes for end in turns]
+    completions = [ids[end : end + 3] for ids in episodes for end in turns]
+    model, advantages = tiny_llama(), torch.randn(len(prompts))
     with passes_of(model) as passes:
-        Rollouts(prompts, completions, max_tokens=50).grpo_backward(model, [1.0, 1.0, 1.0])
-    assert passes == [50]
+        Rollouts(prompts, completions, max_tokens=200).grpo_backward(model, advantages)
+    assert passes == [200, 200]
+    assert_near(gradients_of(model), plain_gradient(model, prompts, completions, advantages), TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", [tuple, dict])
+def test_a_model_beside_a_value_head(kind):
+    class ActorCritic(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.actor = tiny_llama()
+
+        def forward(self, input_ids, attention_mask=None):
+            logits, values = self.actor(input_ids, attention_mask=attention_mask).logits, input_ids.float()
+            return (logits, values) if kind is tuple else {"values": values, "logits": logits}
+
+    model, rows, advantages = ActorCritic(), groups_of(1, 4, 20, 5), torch.randn(4)
+    Rollouts(*rows, max_tokens=11).grpo_backward(model, advantages)
+    assert_near(gradients_of(model), plain_gradient(model.actor, *rows, advantages), TOLERANCE)
 
 
 @pytest.mark.parametrize("score_all", [True, False])

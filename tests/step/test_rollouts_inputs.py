@@ -29,6 +29,29 @@ def test_a_processor_s_images_are_cut_by_their_tokens(name, counts, max_tokens):
     assert_rollouts_as_if_alone(model, rows, max_tokens, batch)
 
 
+@pytest.mark.parametrize("max_tokens", [1, 8192])
+@pytest.mark.parametrize("counts", [(1, 1, 0, 0), (2, 1, 1, 0), (1, 3, 2, 2)], ids=str)
+def test_images_that_are_stacked_by_row_stay_there(counts, max_tokens):
+    model, inputs = groups.build("vlm:idefics3")
+    rows, pixels = groups.rows_with_images(inputs), torch.randn(4, max(counts), 3, 16, 16)
+    for row, count in enumerate(counts):
+        rows.prompts[row] = torch.tensor([20, *[IMAGE_TOKEN] * 4, 21] * count + [30, 31])
+        pixels[row, count:] = 0
+        rows.inputs[row] = {"pixel_values": pixels[row : row + 1]}
+    batch = rows.batch()
+    rows.inputs = [each if count else {} for each, count in zip(rows.inputs, counts, strict=True)]
+    assert_rollouts_as_if_alone(model, rows, max_tokens, batch)
+
+
+def test_numpy_arrays_are_tensors():
+    model, tensors = tiny_llama(), [*map(torch.tensor, groups_of(1, 4, 9, 3)), torch.randn(4)]
+    ours, expected = (
+        Rollouts(prompts, tokens, mask=tokens > 9).grpo_backward(model, advantages).loss
+        for prompts, tokens, advantages in ([each.numpy() for each in tensors], tensors)
+    )
+    assert ours == expected != 0
+
+
 def test_positions_move_with_their_tokens():
     model, rows = groups.build("gpt2")[0], groups.grouped_rows()
     batch = rows.batch()
