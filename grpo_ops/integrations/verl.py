@@ -6,6 +6,7 @@ verl looks for an engine of its device and vendor before it takes its own, which
 for that pair, and patch nothing. Only language models are registered, so the critic stays verl's.
 """
 
+import contextlib
 import warnings
 
 __all__: list[str] = []
@@ -24,18 +25,19 @@ def _register() -> None:
     from verl.utils.device import get_device_name, get_vendor
     from verl.workers.engine import EngineRegistry
 
-    from grpo_ops.integrations.verl_engine import engine_in_place_of
+    from grpo_ops.integrations.verl_engine import PlannedEngine, engine_in_place_of
 
     for backend in _BACKENDS:
-        try:
-            stock = EngineRegistry.get_engine_cls("language_model", backend)
-        except (AssertionError, ValueError):  # it is not installed, or not for this device
-            continue
-        register = EngineRegistry.register("language_model", backend, get_device_name(), get_vendor())
-        try:
-            register(engine_in_place_of(stock))
-        except AssertionError:
-            warnings.warn(f"grpo_ops: {stock.__name__} runs for {backend}, because it registered first.", stacklevel=1)
+        # The backend may not be installed, or not for this device, or another plug-in may hold the pair.
+        with contextlib.suppress(AssertionError, ValueError):
+            engine = engine_in_place_of(EngineRegistry.get_engine_cls("language_model", backend))
+            EngineRegistry.register("language_model", backend, get_device_name(), get_vendor())(engine)
+    if (chosen := EngineRegistry.get_engine_cls("language_model", "fsdp")) is not PlannedEngine:
+        warnings.warn(
+            f"grpo_ops: {chosen.__name__} runs in place of our engine, because another plug-in, VERL_ENGINE_DEVICE or "
+            "VERL_ENGINE_VENDOR selects it.",
+            stacklevel=1,
+        )
 
 
 if verl.__version__ == _TESTED_VERSION:

@@ -111,10 +111,11 @@ def set_loss(pair, mode, **fields):
         KL_AND_ENTROPY | DYNAMIC,
         {"model.use_remove_padding": False, "actor.ppo_micro_batch_size_per_gpu": 2},
         {"model.lora_rank": 4, "model.enable_gradient_checkpointing": False},
+        {"+model.override_config.tie_word_embeddings": False},
         {"actor.strategy": "fsdp"} | KL_AND_ENTROPY,
         {"actor.strategy": "fsdp", "model.lora_rank": 4} | DYNAMIC,
     ],
-    ids=["packed", "dynamic", "padded", "lora", "fsdp1", "fsdp1-lora"],
+    ids=["packed", "dynamic", "padded", "lora", "untied", "fsdp1", "fsdp1-lora"],
 )
 @on_ranks(2)
 def test_same_scores_update_and_metrics(path, settings):
@@ -357,3 +358,12 @@ def test_another_release_keeps_its_engine():
         importlib.import_module("grpo_ops.integrations.verl")
     assert EngineRegistry.get_engine_cls("language_model", "fsdp2") is stock
     assert ["verl 0.9.2 is installed" in each for each in messages] == [True]
+
+
+@on_ranks(1)
+def test_another_plug_in_keeps_its_engine():
+    other = EngineRegistry.register("language_model", "fsdp", "cpu", "any")(type("Other", (FSDPEngine,), {}))
+    with our_warnings() as messages:
+        importlib.import_module("grpo_ops.integrations.verl")
+    assert EngineRegistry.get_engine_cls("language_model", "fsdp") is other
+    assert ["Other runs in place of our engine" in each for each in messages] == [True]

@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, Ray then takes loopback and seeks no outer address
     "RAY_enable_worker_prestart": "0",
+    "RAY_worker_niceness": "0",  # or other work on the machine starves them
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
