@@ -26,6 +26,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "VERL_USE_EXTERNAL_MODULES": "tests.verl.scripted",
     "PYTHONPATH": os.getcwd(),
+    "PYTHONDONTWRITEBYTECODE": "",  # or each of a dozen processes would compile torch and verl again
 }
 STEPS = 2
 
