@@ -25,7 +25,7 @@ from verl.workers.utils.losses import ppo_loss
 
 from grpo_ops.distributed.data_parallel import Ranks
 from grpo_ops.integrations.verl_batch import MicroBatch, VerlBatch, as_verl_s_batch, setting, why_not_rows
-from grpo_ops.sharing.running import PLAIN
+from grpo_ops.sharing.running import PLAIN, TOKEN_WISE
 from grpo_ops.step.planner import tokens_of
 from grpo_ops.step.runner import Part, PassResult, Results, Runner
 from grpo_ops.step.scoring import Scoring
@@ -93,8 +93,10 @@ class PlannedEngine(FSDPEngineWithLMHead):
         scoring = Scoring(batch.temperature, with_entropy=batch.has_entropy)
         is_mixed = self._autocast_dtype != torch.float32
         with torch.autocast(get_device_name(), self._autocast_dtype, enabled=is_mixed), runner:
-            if runner.form.form == PLAIN:
-                raise _CannotPlan(f"the model shares no prefixes: {runner.form.why}")
+            # With images, the form is only presumed. If it were plain, our padded passes would be slower than verl's.
+            form = runner.tried_form() if runner.form.form == TOKEN_WISE else runner.form
+            if form.form == PLAIN:
+                raise _CannotPlan(f"the model shares no prefixes: {form.why}")
             if trains:
                 outputs = self._train(runner, batch, scoring, loss_function)
             else:

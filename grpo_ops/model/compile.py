@@ -78,6 +78,7 @@ def uncompile(model: Model) -> Model:
     """Undoes `compile`, on `model` and on any model inside it."""
     _require_module(model)
     for module in model.modules():
+        overrides.release_trunk(module)  # it outlives the model that was compiled, as after `merge_and_unload`
         if (state := vars(module).get(STATE)) is None:
             continue
         state.enabled = False

@@ -14,7 +14,7 @@ gets a clear error.
 With share_prefixes=True, the trunk's call is overridden too, for callers that pass none of these. TRL replaces
 `forward` with one that calls the trunk and a head of its own, and PEFT calls that `forward` directly.
 
-Pickles name `State`, `Override`, `forward`, `generate`, `call_trunk` and `rebuild`, and hold their attributes: see
+Pickles name `State`, `Override`, `forward`, `generate`, `rebuild` and `rebuild_trunk`, and hold their attributes: see
 `_stored.py`.
 """
 
@@ -27,7 +27,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,7 @@ from grpo_ops.sharing.sharer import Sharer, SharingRequest
 from grpo_ops.sharing.trunk import base_model_of, trunks_of
 
 STATE = "_grpo_ops"
+_CACHES = "past_key_values", "cache", "cache_params"  # transformers' names for it
 _compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # The heads of the models whose `generate` is running.
 _generating: ContextVar[tuple[nn.Module | None, ...]] = ContextVar("grpo_ops_generating", default=())
@@ -191,17 +192,41 @@ def override_trunk(model: nn.Module, shares: bool) -> None:
     base = base_model_of(model)
     trunk = trunks_of(base)[-1]
     if shares and trunk is not base:
-        vars(trunk)[CALL_METHOD] = functools.partial(call_trunk, trunk)
-    elif getattr(vars(trunk).get(CALL_METHOD), "func", None) is call_trunk:
-        del vars(trunk)[CALL_METHOD]
+        _overridden_trunk(trunk)
+    else:
+        release_trunk(trunk)
 
 
-@untraced
+def _overridden_trunk(trunk: nn.Module) -> nn.Module:
+    vars(trunk).update({name: functools.partial(function, trunk) for name, function in _OF_A_TRUNK.items()})
+    return trunk
+
+
+def release_trunk(module: nn.Module) -> None:
+    for name, function in _OF_A_TRUNK.items():
+        if getattr(vars(module).get(name), "func", None) is function:
+            del vars(module)[name]
+
+
+def _reduce_trunk(trunk: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """Gives each copy its own overrides. A shallow one would otherwise keep running the original."""
+    create, arguments, attributes, *rest = cast(tuple[Any, ...], type(trunk).__reduce_ex__(trunk, protocol))
+    attributes = {name: value for name, value in attributes.items() if name not in _OF_A_TRUNK}
+    return rebuild_trunk, (create, arguments), attributes, *rest
+
+
+def rebuild_trunk(create: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+    return _overridden_trunk(create(*arguments))
+
+
 def call_trunk(trunk: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the trunk's call, and shares there if the caller has gone around the model's overrides."""
+    call = getattr(type(trunk), CALL_METHOD)
+    if torch.compiler.is_compiling() or any(kwargs.get(name) is not None for name in _CACHES):  # one graph, or decoding
+        return call(trunk, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         _enter_sharing_at(trunk, stack)
-        return original(trunk, CALL_METHOD)(*args, **kwargs)
+        return call(trunk, *args, **kwargs)
 
 
 @without_dynamo
@@ -218,7 +243,6 @@ def _enter_sharing_at(trunk: nn.Module, stack: contextlib.ExitStack) -> None:
 
 def remove(model: nn.Module) -> None:
     """Takes the overrides off. If something has since wrapped them, they stay, and pass calls through."""
-    override_trunk(model, False)
     if isinstance(current := vars(model).get("forward"), Override) and current.replaced is not None:
         vars(model)["forward"] = current.replaced
     if not all(isinstance(vars(model).get(name), Override) for name in vars(model)[STATE].previous):
@@ -295,6 +319,7 @@ def _replicate(model: nn.Module, inner: Callable[..., Any]) -> nn.Module:
 
 _FUNCTIONS = {"forward": forward, "generate": generate}
 _GUARDS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, REPLICATE_METHOD: _replicate}
+_OF_A_TRUNK: dict[str, Callable[..., Any]] = {CALL_METHOD: call_trunk, "__reduce_ex__": _reduce_trunk}
 _UNSTORED = (*_GUARDS, CALL_METHOD)
 
 

@@ -84,7 +84,7 @@ class GivenRows:
         if not isinstance(value, Tensor):
             _require_list(name, value)
             if any(map(_is_sequence, value)):
-                return self.per_token(name, value, ndim=None, dtype=dtype)  # type: ignore[arg-type]
+                return self.per_token(name, value, ndim=None, dtype=dtype)
             value = _dense(name, value, 0, dtype)
         if not value.ndim or len(value) != len(self.tokens):
             raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {len(self.tokens)} rows")

@@ -185,8 +185,12 @@ class Runner:
             return found
         if self._spares:
             return Outcome(TOKEN_WISE, f"the call has {next(iter(self._spares))}")
+        return self.tried_form()
+
+    def tried_form(self) -> Outcome:
+        """The form that the ranks take for a row that comes twice: a made-up one, or else a whole spare."""
         with listening(alone=True) as outcomes, torch.no_grad(), self._random_state().replayed():
-            self._forward([_made_up_row()] * 2, (), 2, warns=False)
+            self._forward((self._with_spares([]) or [_made_up_row()]) * 2, (), 2, warns=False)
         return _worst(self._ranks.gather(_worst(outcomes)))
 
     def planned(self, chosen: Iterable[int], *, trains: bool) -> list[list[Pass]]:

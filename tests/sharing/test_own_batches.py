@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 from accelerate import Accelerator
@@ -193,3 +194,26 @@ def test_labels_in_completion_forward():
     with listening() as outcomes:
         torch.testing.assert_close(grpo_ops.completion_forward(grpo_ops.compile(model), **batch).loss, expected)
     assert outcomes[0].form == "packed"
+
+
+def test_a_shared_model_s_trunk_is_still_an_ordinary_module():
+    model, ids = grpo_ops.compile(build("llama")[0], share_prefixes=True), torch.randint(10, 150, (1, 20)).expand(2, -1)
+    expected = model.model(ids, use_cache=False)[0]
+    whole = torch.compile(model.model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(whole(ids, use_cache=False)[0], expected)
+
+    twin = copy.copy(model.model)
+    twin._modules = twin._modules | {"norm": torch.nn.Identity()}
+    torch.testing.assert_close(model.model.norm(twin(ids, use_cache=False)[0]), expected)
+    with listening() as outcomes:
+        pickle.loads(pickle.dumps(copy.deepcopy(model))).model(ids, use_cache=False)
+    assert [each.form for each in outcomes] == ["packed"]
+
+
+def test_a_model_within_a_compiled_adapter_generates_and_uncompiles():
+    adapted = peft.get_peft_model(build("llama")[0], peft.LoraConfig(target_modules=["q_proj"]))
+    grpo_ops.compile(adapted, share_prefixes=True)
+    with listening() as outcomes:
+        adapted.get_base_model().generate(torch.randint(10, 150, (1, 20)).expand(2, -1), max_new_tokens=2)
+    assert outcomes == []
+    assert b"grpo_ops" not in pickle.dumps(grpo_ops.uncompile(adapted.merge_and_unload()))

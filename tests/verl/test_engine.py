@@ -257,7 +257,8 @@ def test_images(vlm):
     with our_warnings() as messages:
         run, held = assert_same_step(pair_of(path, settings), workers.dealt(samples))
     if family == "qwen2_vl":  # verl's patch of it fails without an image, and our probe has none
-        assert any("shares no prefixes" in each for each in messages)
+        assert any("verl's own code runs" in each for each in messages)
+        assert run is None
     else:
         assert run < 0.8 * held
 
