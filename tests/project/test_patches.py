@@ -60,7 +60,7 @@ zero_linear.__module__, torch.nn.functional.linear = "deepspeed.runtime.zero.lin
 with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
     import grpo_ops
     for each in pkgutil.walk_packages([FOLDER], "grpo_ops."):
-        if each.name != "grpo_ops.__main__":
+        if not each.name.startswith(("grpo_ops.__main__", "grpo_ops.integrations.verl")):  # verl has its own tests
             importlib.import_module(each.name)
     after_import = patches()
     grpo_ops.selective_log_softmax(torch.randn(2, 5), torch.arange(2))
