@@ -69,9 +69,7 @@ def test_getting_started_keeps_tool_output_in_the_context(getting_started):
 
 
 def test_getting_started_shows_the_tokens_that_sharing_saves(capsys, getting_started):
-    found = re.search(
-        r"Plan for \d+ rows of (\d+) tokens.*rank 0: \d+ pass\w* runs? (\d+)", capsys.readouterr().out, re.S
-    )
+    found = re.search(r"Plan for \d+ rows of (\d+) tokens.*rank 0: (\d+) tokens run", capsys.readouterr().out, re.S)
     assert int(found[2]) < int(found[1])
 
 
