@@ -189,7 +189,7 @@ class Runner:
 
     def tried_form(self) -> Outcome:
         """The form that the ranks take for a row that comes twice: a made-up one, or else a whole spare."""
-        with listening(alone=True) as outcomes, torch.no_grad(), self._random_state().replayed():
+        with listening(alone=True) as outcomes, _with_gradients(False), self._random_state().replayed():
             self._forward((self._with_spares([]) or [_made_up_row()]) * 2, (), 2, warns=False)
         return _worst(self._ranks.gather(_worst(outcomes)))
 
