@@ -30,12 +30,10 @@ from grpo_ops.losses.evaluation import may_have_gradient, token_weights
 from grpo_ops.sharing.running import PLAIN
 from grpo_ops.step.given import gaps_in
 from grpo_ops.step.layout import PER_TOKEN
-from grpo_ops.step.planner import tokens_of
 from grpo_ops.step.rows import Row, cut_inputs, rows_of
 from grpo_ops.step.runner import Backward, Part, PassResult, Results, Runner
 from grpo_ops.step.scoring import KNOWN_LOGPROBS, Scoring, assign, assign_mask, assign_objective, collected, rows_with
 
-_FIRST_PASS_COST = 1 / 3  # of a forward and backward pass
 _NOT_FOR_THE_MODEL = "input_ids", "attention_mask", "labels", "fused_lm_head", "support_ids"
 
 
@@ -291,9 +289,9 @@ class _Router:
 
 def _two_passes_are_cheaper(runner: Runner, micro_batches: list[_MicroBatch], ranks: Ranks) -> bool:
     """Than one pass over TRL's micro-batches, each of which shares within itself."""
-    planned = runner.planned((row for each in micro_batches for row in each.numbers), trains=False)
+    planned = runner.cost_of_two_passes(row for each in micro_batches for row in each.numbers)
     unplanned = ranks.gather(sum(runner.distinct_tokens(each.numbers) for each in micro_batches))
-    return (1 + _FIRST_PASS_COST) * tokens_of(planned) < sum(unplanned)
+    return planned < sum(unplanned)
 
 
 def _count_tokens(trainer: Any, runner: Runner, masks: Sequence[Tensor]) -> None:

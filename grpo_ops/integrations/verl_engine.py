@@ -26,7 +26,6 @@ from verl.workers.utils.losses import ppo_loss
 from grpo_ops.distributed.data_parallel import Ranks
 from grpo_ops.integrations.verl_batch import MicroBatch, VerlBatch, as_verl_s_batch, setting, why_not_rows
 from grpo_ops.sharing.running import PLAIN, TOKEN_WISE
-from grpo_ops.step.planner import tokens_of
 from grpo_ops.step.runner import Part, PassResult, Results, Runner
 from grpo_ops.step.scoring import Scoring
 
@@ -37,7 +36,6 @@ _SUMS_OVER_ROWS = {"vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "cisp
 _FLAT_AT_ZERO_ADVANTAGE = _SUMS_OVER_ROWS - {"dro"} | {"clip_cov", "geo_mean", "bypass_mode"}
 # Settings of a batch that need the logits themselves, or a forward pass that goes around the head.
 _NEEDS_OWN_CODE = "use_fused_kernels", "calculate_sum_pi_squared", "distillation_use_topk"
-_FIRST_PASS_COST = 1 / 3  # of a forward and backward pass
 
 
 class _Objective(NamedTuple):
@@ -94,7 +92,7 @@ class PlannedEngine(FSDPEngineWithLMHead):
         is_mixed = self._autocast_dtype != torch.float32
         with torch.autocast(get_device_name(), self._autocast_dtype, enabled=is_mixed), runner:
             # With images, the form is only presumed. If it were plain, our padded passes would be slower than verl's.
-            form = runner.tried_form() if runner.form.form == TOKEN_WISE else runner.form
+            form = runner.tried_form if runner.form.form == TOKEN_WISE else runner.form
             if form.form == PLAIN:
                 raise _CannotPlan(f"the model shares no prefixes: {form.why}")
             if trains:
@@ -129,7 +127,7 @@ class PlannedEngine(FSDPEngineWithLMHead):
             results = runner.run(others, scoring.scores) | runner.run(trained, own_loss, backward=self._backward)
             return [self._output(each, results, loss_function) for each in batch.micro_batches]
 
-        if (1 + _FIRST_PASS_COST) * tokens_of(runner.planned(batch.scored, trains=False)) >= batch.tokens:
+        if runner.cost_of_two_passes(batch.scored) >= batch.tokens:
             raise _CannotPlan("the objective takes two passes, and the rows share too little to pay for that")
         results = runner.run(others, scoring.scores)
         same_draws = runner.same_draws_later()

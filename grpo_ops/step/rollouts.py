@@ -208,9 +208,10 @@ class Rollouts:
     def _checked(self, model: nn.Module, ranks: Ranks) -> _Checked:
         if self._error is not None:
             raise self._error
-        given, base = self._given, base_model_of(policy_within(model))
+        given, policy = self._given, policy_within(model)
+        base = base_model_of(policy)
         given.check_vocabulary(base)
-        if unwrapped(model) is policy_within(model):
+        if unwrapped(model) is policy:
             given.check_input_names(base)
         devices = given.device, next(model.parameters()).device  # FSDP may offload its parameters
         device = next((each for each in devices if each.type not in ("cpu", "meta")), ranks.device)

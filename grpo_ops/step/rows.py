@@ -36,10 +36,6 @@ class Row:
     def completion_length(self) -> int:
         return len(self.ids) - self.prompt_length
 
-    @property
-    def has_inputs(self) -> bool:
-        return bool(self.per_token or self.stacked)
-
     def copied(self) -> "Row":
         """A copy that holds no view of a whole batch."""
         return replace(self, **map_nested(vars(self), lambda each: each.clone() if isinstance(each, Tensor) else each))

@@ -44,6 +44,7 @@ from grpo_ops.step.rows import Row, batch_of, padded
 Results = dict[int, dict[str, Tensor]]  # of each row, by name
 Backward = Callable[[Tensor], object]
 _WORTH_A_WARNING = 9 / 8  # times the tokens that a model which packs and carries would run
+_FIRST_PASS_COST = 1 / 3  # of a forward and backward pass
 _NOT_REPAID = (
     "grpo_ops: a carried prefix could not run packed again, so its part of the gradient is missing. "
     "Zero the gradients and repeat the call, which then carries nothing."
@@ -185,8 +186,9 @@ class Runner:
             return found
         if self._spares:
             return Outcome(TOKEN_WISE, f"the call has {next(iter(self._spares))}")
-        return self.tried_form()
+        return self.tried_form
 
+    @functools.cached_property
     def tried_form(self) -> Outcome:
         """The form that the ranks take for a row that comes twice: a made-up one, or else a whole spare."""
         with listening(alone=True) as outcomes, _with_gradients(False), self._random_state().replayed():
@@ -219,6 +221,10 @@ class Runner:
         if self.form != TURNED_OFF and tokens > _WORTH_A_WARNING * ideal:
             loss = "shares no prefixes" if self.form.form == PLAIN else "runs a prefix in each pass of max_tokens"
             warn_once(self._base, loss, self.form.why or self.form.why_not_carried or "")
+
+    def cost_of_two_passes(self, chosen: Iterable[int]) -> float:
+        """Of scoring all ranks' `chosen` rows and then training on them, in tokens of a forward and backward pass."""
+        return (1 + _FIRST_PASS_COST) * tokens_of(self.planned(chosen, trains=False))
 
     def distinct_tokens(self, rows: Iterable[int]) -> int:
         """Of some of this rank's rows."""

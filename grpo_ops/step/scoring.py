@@ -14,6 +14,7 @@ from grpo_ops.api.logprobs import prepare_targets
 from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.config import LossConfig
 from grpo_ops.ops import public
+from grpo_ops.ops.arguments import Targets
 from grpo_ops.step.rows import Row, padded
 from grpo_ops.step.runner import Part, PassResult, Results
 
@@ -29,15 +30,15 @@ class Scoring:
         given = part.values("temperature", 1)
         return self.temperature if given is None else given
 
-    def scores(self, part: Part) -> PassResult:
+    def _targets(self, part: Part, with_entropy: bool) -> tuple[Tensor, Targets]:
         settings = part.values("mask"), self.temperature_of(part), part.values("support", -1)
-        logprobs, entropy = public.selective_log_softmax(
-            *prepare_targets(part.logits, part.tokens, *settings, self.with_entropy)
-        )
+        return prepare_targets(part.logits, part.tokens, *settings, with_entropy)
+
+    def scores(self, part: Part) -> PassResult:
+        logprobs, entropy = public.selective_log_softmax(*self._targets(part, self.with_entropy))
         return PassResult(None, {"logprobs": logprobs, **({"entropy": entropy} if self.with_entropy else {})})
 
     def loss(self, config: LossConfig, part: Part) -> PassResult:
-        settings = part.values("mask"), self.temperature_of(part), part.values("support", -1)
         advantages = part.values("advantages")
         assert advantages is not None
         batch = Batch(
@@ -50,7 +51,7 @@ class Scoring:
             config=config,
             weights=part.values("weights"),
         )
-        out = public.grpo_loss(*prepare_targets(part.logits, part.tokens, *settings, True), batch)
+        out = public.grpo_loss(*self._targets(part, with_entropy=True), batch)
         return PassResult(out.loss, {"logprobs": out.logprobs, "entropy": out.entropy})
 
 

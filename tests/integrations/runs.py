@@ -13,6 +13,17 @@ import grpo_ops
 from grpo_ops.integrations.trl import GRPOTrainer
 
 PROMPTS = ["w10 w11", "w20 w21 w22 w23 w24", "w30 w31 w32 w33 w34 w35 w36 w37 w38", "w40", "w50 w51 w52", "w60 w61"]
+SGD_ON_A_CPU = dict(
+    use_cpu=True,
+    bf16=False,
+    report_to="none",
+    disable_tqdm=True,
+    save_strategy="no",
+    logging_steps=1,
+    optim="sgd",  # Adam would hide a gradient of the wrong size
+    learning_rate=0.05,
+    max_grad_norm=0,
+)
 _NOT_COMPARED = ("time", "per_second", "sharing/")
 
 
@@ -45,12 +56,7 @@ def lora(**settings):
 
 def make_trainer(trainer_class, model, directory, *, peft=None, dataset=None, reward=even_tokens, extra=(), **settings):
     defaults = dict(
-        use_cpu=True,
-        bf16=False,
-        report_to="none",
-        disable_tqdm=True,
-        save_strategy="no",
-        logging_steps=1,
+        SGD_ON_A_CPU,
         max_steps=3,
         per_device_train_batch_size=4,
         per_device_eval_batch_size=4,
@@ -59,9 +65,6 @@ def make_trainer(trainer_class, model, directory, *, peft=None, dataset=None, re
         max_completion_length=8,
         pad_to_multiple_of=None,
         temperature=0.8,
-        optim="sgd",  # Adam would hide a gradient of the wrong size
-        learning_rate=0.05,
-        max_grad_norm=0,
     )
     dataset = dataset or Dataset.from_dict({"prompt": PROMPTS})
     trainer = trainer_class(

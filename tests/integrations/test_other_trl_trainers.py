@@ -12,22 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import grpo_ops
 from grpo_ops.sharing.running import listening
-from tests.integrations.runs import even_tokens, lora, train
+from tests.integrations.runs import SGD_ON_A_CPU, even_tokens, lora, train
 from tests.sharing.groups import build
 from tests.sharing.test_own_batches import padded
 
-SETTINGS = dict(
-    use_cpu=True,
-    bf16=False,
-    report_to="none",
-    disable_tqdm=True,
-    save_strategy="no",
-    logging_steps=1,
-    max_steps=2,
-    optim="sgd",  # Adam would hide a gradient of the wrong size
-    learning_rate=0.05,
-    max_grad_norm=0,
-)
+SETTINGS = dict(SGD_ON_A_CPU, max_steps=2)
 
 
 def words(count, seed):
