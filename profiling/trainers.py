@@ -40,15 +40,20 @@ def pair(vocabulary, size, frozen, device):
     return model, grpo_ops.compile(copy.deepcopy(model), strict=True)
 
 
+def distinct_ids(vocabulary, rows, width, device):
+    """Without layers, equal ids would give equal rows, which are swept once."""
+    return torch.randperm(vocabulary, device=device)[: rows * width].view(rows, width)
+
+
 def gemms(step, frozen, entropy_coef, device):
     """In units in which plain PyTorch takes 2 or 3."""
-    ids, models = torch.randint(1000, (4, 32), device=device), pair(1000, 128 // ROWS_PER_FEATURE, frozen, device)
+    ids, models = distinct_ids(1000, 4, 32, device), pair(1000, 128 // ROWS_PER_FEATURE, frozen, device)
     plain, ours = (flops(lambda model=model: train(step, model, ids, entropy_coef)) for model in models)
     return f"{ours / plain * (3 - frozen):.2f}"
 
 
 def memory(step, frozen, arguments, device):
-    ids = torch.randint(arguments.vocabulary, (8, arguments.tokens // 8), device=device)
+    ids = distinct_ids(arguments.vocabulary, 8, arguments.tokens // 8, device)
     # Kernels allocate nothing, and would take the interpreter minutes.
     with torch.compiler.set_stance("force_eager"), mock.patch("triton.runtime.interpreter.InterpretedFunction.run"):
         models = pair(arguments.vocabulary, arguments.tokens // ROWS_PER_FEATURE, frozen, device)

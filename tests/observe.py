@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 
 @contextlib.contextmanager
@@ -21,6 +22,13 @@ def ops_called():
 
     with Watch():
         yield names
+
+
+def products(work):
+    """The FLOPs of its matrix products outside attention."""
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ from grpo_ops.kernels.statistics import late_logprobs
 from grpo_ops.logits.passes.consumers import LOGPROBS, LOGSUMEXP
 from grpo_ops.logits.saving import current_region
 from grpo_ops.ops.arguments import HeadArgs, flatten_rows
+from grpo_ops.ops.copies import find_originals
 from grpo_ops.ops.open_sweep import NO_TARGET, logits_at, open_sweep
 from grpo_ops.ops.public import Statistics, linear_statistics
 from grpo_ops.ops.strategy import SweepStrategy, choose_strategy
@@ -183,6 +184,8 @@ class _Cache:
         runs = 1 + int((rows.diff() != 1).sum())  # `logits[:, t]` has one in each sequence
         reach = min(_AHEAD_PER_CACHED_ROW * cached, _MOST_AHEAD) // runs
         near, scales = self._around(rows, request.flat_row_scale, reach)
+        if scales is None:  # their copies cost nothing in this sweep, and would in a later one
+            near = torch.isin(self._originals, self._originals[near]).nonzero()[:, 0]
         at = self._find(near, request, scales).missing()
         if len(at) == 0:
             return False
@@ -192,6 +195,10 @@ class _Cache:
         # Over a long loop, each stretch's kept rows would add up to all of the logits.
         self._add_open_sweep(near[at], head, None if scales is None else scales[at], strategy._replace(kept_rows=0))
         return True
+
+    @functools.cached_property
+    def _originals(self) -> Tensor:
+        return find_originals(flatten_rows(self._hidden.detach()), None, None, None)
 
     def _around(self, rows: Tensor, row_scale: Tensor | None, reach: int) -> tuple[Tensor, Tensor | None]:
         """The rows within `reach` of these, and a guess at their scales: each sequence is taken to have one."""

@@ -21,6 +21,7 @@ from grpo_ops.kernels import statistics
 from grpo_ops.kernels.head import Head
 from grpo_ops.kernels.statistics import Scores, Upstream
 from grpo_ops.ops.arguments import HeadArgs
+from grpo_ops.ops.copies import originals_in, without_copies
 from grpo_ops.ops.public import Statistics
 from grpo_ops.ops.schema import teach_flop_counters
 from grpo_ops.ops.strategy import SweepStrategy
@@ -55,28 +56,29 @@ class _OpenSweep(torch.autograd.Function):
         later: tuple[Tensor, Tensor],  # the targets and the rows. Autograd would forbid a write to a saved tensor.
         strategy: SweepStrategy,
     ) -> tuple[Tensor, ...]:
-        swept = sweep(head, None, None, row_scale, None, True, strategy.with_jacobian, strategy.kept_rows)
+        originals = originals_in(head, None, None, row_scale)
+        swept = sweep(head, None, None, row_scale, None, True, strategy.with_jacobian, strategy.kept_rows, originals)
         ctx.targets, ctx.rows = later
         ctx.settings = {name: value for name, value in vars(head).items() if name not in _TENSORS}
-        save(ctx, [hidden, weight, bias, row_scale, swept.scores, swept.stored, strategy.with_jacobian])
+        save(ctx, [hidden, weight, bias, row_scale, originals, swept.scores, swept.stored, strategy.with_jacobian])
         return torch.zeros_like(swept.logprobs), swept.entropy, -swept.logprobs
 
     @staticmethod
     def backward(ctx: Any, by_targets: Tensor | None, by_entropy: Tensor | None, by_logsumexp: Tensor | None) -> Any:
-        hidden, weight, bias, row_scale, scores, stored, with_jacobian = restore(ctx)
+        hidden, weight, bias, row_scale, originals, scores, stored, with_jacobian = restore(ctx)
         if by_targets is by_entropy is by_logsumexp is None:
             return (None,) * 7
         teach_flop_counters()
         head = HeadArgs(hidden, weight, bias, **ctx.settings)
         names = zip(_TENSORS, ctx.needs_input_grad, strict=False)
         trained = {name: head.tensors[name].dtype for name, needed in names if needed}
-        stored = stored if with_jacobian else kept_rows_of(stored, None, None)
+        stored = stored if with_jacobian else kept_rows_of(stored, without_copies(None, originals), None)
         with without_autocast(hidden.device):
             if by_targets is None or with_jacobian:
                 # Without a target, a row's log-prob is -logsumexp, which is also what the Jacobian is of.
                 by_logprobs = torch.zeros_like(scores[0]) if by_targets is None else by_targets
                 upstream = Upstream(by_logprobs if by_logsumexp is None else by_logprobs - by_logsumexp, by_entropy)
-                found = derivatives(head, None, row_scale, scores, stored, trained, upstream)
+                found = derivatives(head, None, row_scale, originals, scores, stored, trained, upstream)
             if by_targets is not None:
                 # A row that got no token has no gradient either, and any token will do.
                 kernel_head, tokens = head.for_kernels(), ctx.targets[ctx.rows].clamp(min=0)
@@ -89,5 +91,5 @@ class _OpenSweep(torch.autograd.Function):
                 else:
                     scores = statistics.with_targets(Scores(*scores), logits, row_scale).stack()
                     upstream = Upstream(by_targets, by_entropy, by_logsumexp)
-                    found = derivatives(head, tokens, row_scale, scores, stored, trained, upstream)
+                    found = derivatives(head, tokens, row_scale, originals, scores, stored, trained, upstream)
         return *(found[name].to(trained[name]) if name in trained else None for name in _TENSORS), *[None] * 4

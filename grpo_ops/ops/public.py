@@ -15,6 +15,7 @@ from grpo_ops.losses.batch import Batch
 from grpo_ops.losses.evaluation import is_row_local
 from grpo_ops.ops.arguments import HeadArgs, Targets, flatten_rows, wanted_of
 from grpo_ops.ops.checks import check_ids
+from grpo_ops.ops.copies import originals_in
 from grpo_ops.ops.gather import gather_products, normalise_over, support_ids
 from grpo_ops.ops.objective import loss_sweep, objective, rows_with_gradient
 from grpo_ops.ops.schema import composite_op
@@ -80,7 +81,8 @@ def linear_statistics(
     """
     flat = _flatten(head)
     how = choose_strategy(flat, trains_logprobs_alone=with_jacobian)
-    swept = sweep(flat, _flat(tokens), _flat(mask), _flat(row_scale), None, True, how.with_jacobian, how.kept_rows)
+    rows = _flat(tokens), _flat(mask), _flat(row_scale)
+    swept = sweep(flat, *rows, None, True, how.with_jacobian, how.kept_rows, originals_in(flat, *rows))
     # Without tokens, `logprobs` is -logsumexp. Taking it from there lets the Jacobian serve its gradient.
     logsumexp = -swept.logprobs if tokens is None else swept.logsumexp
     results = swept.logprobs, swept.entropy, logsumexp
@@ -120,8 +122,10 @@ def _score(head: HeadArgs, targets: Targets, strategy: SweepStrategy, *, needed:
     if ids is None or targets.with_entropy:
         how = strategy if ids is None else RECOMPUTE  # with a support, this sweep is for the entropy alone
         tokens, mask, row_scale = _flat(targets.tokens), _flat(targets.mask), _flat(targets.row_scale)
+        # A caller with a mask has left the prompts out already.
+        originals = originals_in(head, tokens, mask, row_scale) if mask is None and needed is None else None
         logprobs, entropy, *_ = sweep(
-            head, tokens, mask, row_scale, needed, targets.with_entropy, how.with_jacobian, how.kept_rows
+            head, tokens, mask, row_scale, needed, targets.with_entropy, how.with_jacobian, how.kept_rows, originals
         )
     if ids is not None:
         logprobs = normalise_over(ids, _logits_at(head, ids), targets.row_scale)

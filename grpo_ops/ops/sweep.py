@@ -17,6 +17,7 @@ from grpo_ops.kernels.head import accumulator_dtype
 from grpo_ops.kernels.plan import order_rows, split_kept_rows
 from grpo_ops.kernels.statistics import SCORE_FIELDS, Scores, Upstream
 from grpo_ops.ops.arguments import HeadArgs, HeadGradients, refuse_trained_row_scale, wanted_of, zero_where_masked
+from grpo_ops.ops.copies import Pooled, without_copies
 from grpo_ops.ops.schema import Derivatives, Trained, opaque_op
 
 
@@ -47,8 +48,10 @@ def sweep(
     with_entropy: bool,
     with_jacobian: bool,
     kept_rows: int,  # without a Jacobian: store the logits of at most this many of the first unmasked, needed rows
+    originals: Tensor | None = None,  # see `copies`. Copies count as masked in `stored`. Not together with `needed`.
 ) -> Swept:
     head.require_same_rows(tokens=tokens, mask=mask, rows_with_a_gradient=needed)
+    mask = without_copies(mask, originals)
     order = order_rows(len(head.hidden), head.hidden.device, head.vocabulary_size, tokens, mask, needed)
     plan = head.plan(tokens, row_scale)
     if with_jacobian or kept_rows <= 0:
@@ -59,7 +62,7 @@ def sweep(
         is_worthwhile = head.hidden.is_cpu or 2 * kept_rows >= order.needed
         stored = plan.new_kept_rows(min(kept_rows, order.needed) if is_worthwhile else 0)
         stacked = driver.score(plan, order, entropy=with_entropy, kept=stored)
-    return Swept(*_unstack(stacked, with_entropy), stored)
+    return Swept(*_unstack(stacked if originals is None else stacked[:, originals], with_entropy), stored)
 
 
 @sweep.fake
@@ -116,14 +119,16 @@ def _derivatives(
     needed: Tensor | None,
     with_entropy: bool,
     with_jacobian: bool,
+    originals: Tensor | None,
     scores: Tensor,
     stored: Tensor,
     trained: Trained,
     upstream: Upstream,
 ) -> Derivatives:
     upstream = _masked(upstream, scores, mask, with_entropy)
-    saved = stored if with_jacobian else kept_rows_of(stored, mask, needed)
-    found = derivatives(head, tokens, row_scale, scores, saved, trained, upstream, has_unused_rows=needed is None)
+    saved = stored if with_jacobian else kept_rows_of(stored, without_copies(mask, originals), needed)
+    has_unused_rows = needed is None
+    found = derivatives(head, tokens, row_scale, originals, scores, saved, trained, upstream, has_unused_rows)
     return found | {"hidden": found["hidden"].to(head.hidden.dtype)}
 
 
@@ -139,6 +144,7 @@ def derivatives(
     head: HeadArgs,
     tokens: Tensor | None,
     row_scale: Tensor | None,
+    originals: Tensor | None,
     scores: Tensor,
     saved: Tensor | KeptRows,  # a tensor is the Jacobian
     trained: Trained,
@@ -148,12 +154,18 @@ def derivatives(
     """The gradients of a sweep's head, by name. That of `hidden` is still in the accumulator dtype."""
     wanted = wanted_of(trained)
     kept = saved if isinstance(saved, KeptRows) else KeptRows()
+    is_logprobs_alone = upstream.by_entropy is None and upstream.by_logsumexp is None
     if not (isinstance(saved, Tensor) and set(trained) == {"hidden"}):
-        return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept)._asdict()
-    d_hidden = saved * upstream.by_logprobs[:, None]
+        if originals is None or not is_logprobs_alone:
+            return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept)._asdict()
+        pooled = Pooled.of(upstream.by_logprobs, originals, tokens)
+        found = sweep_backward(head, tokens, row_scale, scores, pooled.upstream, wanted, kept)._asdict()
+        return found | {"hidden": pooled.shared_out(found["hidden"])} if "hidden" in trained else found
+    slopes = upstream.by_logprobs[:, None]
+    d_hidden = saved * slopes if originals is None else saved.index_select(0, originals).mul_(slopes)
     if has_unused_rows:  # their Jacobian may hold NaN
-        d_hidden = d_hidden.masked_fill(upstream.by_logprobs[:, None] == 0, 0)
-    if upstream.by_entropy is not None or upstream.by_logsumexp is not None:
+        d_hidden = d_hidden.masked_fill(slopes == 0, 0)
+    if not is_logprobs_alone:
         # The Jacobian covers only the log-probs.
         rest = replace(upstream, by_logprobs=torch.zeros_like(upstream.by_logprobs))
         d_hidden = d_hidden + sweep_backward(head, tokens, row_scale, scores, rest, wanted, kept).hidden

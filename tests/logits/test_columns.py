@@ -135,7 +135,7 @@ def test_a_ban_folds(ban, rows):
     def use(z):
         return grpo_ops.selective_log_softmax(ban(z if rows.start is None else z[:, rows]), TOKENS[:, rows])
 
-    assert compare(use) == ["sweep", "sweep_backward"]
+    assert compare(use) == ["find_originals", "sweep", "sweep_backward"]
 
 
 @pytest.mark.parametrize("ban", BANS.values(), ids=BANS)

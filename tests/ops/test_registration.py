@@ -87,6 +87,7 @@ _FRONT = ["selective_log_softmax", "grpo_loss"]
 _OPS = [
     *(prefix + name for name in _FRONT for prefix in ("", "linear_")),
     *("linear_statistics", "linear_gather", "loss_sweep", "objective", "rows_with_gradient", "support_ids"),
+    "find_originals",
     *(name + suffix for name in ("sweep", "dense_sweep", "gather_products") for suffix in ("", "_backward")),
     *(f"check_{name}" for name in ("mask", "ids", "temperature", "cu_seqlens", "count")),
 ]

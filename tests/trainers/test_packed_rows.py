@@ -7,6 +7,7 @@ import torch
 
 import grpo_ops
 from grpo_ops.sharing.running import listening
+from tests.observe import products
 from tests.oracles import relative_error
 from tests.routes import DEVICE
 from tests.sharing.groups import build
@@ -40,3 +41,14 @@ def test_packed_rows(releases, name):
     with listening() as outcomes:
         assert all(error < 1e-5 for error in map(relative_error, outcome(), expected))
     assert [(each.form, each.distinct) for each in outcomes] == [("packed", distinct)]
+
+
+@pytest.mark.parametrize("name", PACKING)
+def test_a_group_costs_its_distinct_tokens(releases, name):
+    """The head is 28% of this model."""
+    step, model = PACKING[name][0](releases), build("llama", use_cache=False, num_hidden_layers=1)[0].to(DEVICE)
+    ids = torch.tensor([[*range(10, 170), *[10 + row] * 16] for row in range(8)]).to(DEVICE)
+    ideal = products(lambda: model(ids.new_ones(1, 160 + 8 * 16)).logits.sum().backward())
+    grpo_ops.compile(model, strict=True, share_prefixes=True)
+    with torch.compiler.set_stance("force_eager"):
+        assert products(lambda: step(model, ids)[0].sum().backward()) <= 1.3 * ideal
