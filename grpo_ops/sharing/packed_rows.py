@@ -24,12 +24,13 @@ from torch import Tensor, nn
 
 from grpo_ops.sharing.tree import Tree
 
-BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"  # flash attention's keywords
+_FLASH_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+BOUNDS = *_FLASH_BOUNDS, "seq_idx"  # the last numbers each token's sequence
 
 
 class Arrangement(NamedTuple):
     has_one_row: bool
-    has_bounds: bool
+    has_flash_bounds: bool
 
 
 class SequenceTree(Tree):
@@ -74,24 +75,33 @@ def packed_rows(ids: Tensor, positions: Tensor, bounds: dict[str, Any]) -> Packe
     edges = [*is_first.flatten().nonzero().flatten().tolist(), ids.numel()]
     if len(edges) == len(ids) + 1 and not bounds:
         return None
-    why_unclear = None
+    why_unclear, has_flash_bounds = None, any(name in bounds for name in _FLASH_BOUNDS)
     if positions[is_first].any():
         why_unclear = "its position_ids have gaps, or restart elsewhere than at 0"
-    elif bounds and not _agree(bounds, edges):
+    elif has_flash_bounds and not _agree(bounds, edges):
         why_unclear = "its cu_seq_lens_q, cu_seq_lens_k, max_length_q and max_length_k do not all fit its position_ids"
+    elif "seq_idx" in bounds and not _rises_at(bounds["seq_idx"], is_first):
+        why_unclear = "its seq_idx does not fit its position_ids"
     tree = SequenceTree(host_ids.flatten().tolist(), edges, ids.shape, ids.device)
-    return PackedRows(tree, Arrangement(len(ids) == 1, bool(bounds)), why_unclear)
+    return PackedRows(tree, Arrangement(len(ids) == 1, has_flash_bounds), why_unclear)
 
 
 def bounds_for(edges: list[int], device: torch.device) -> dict[str, Any]:
     longest = max(end - start for start, end in itertools.pairwise(edges))
     offsets = torch.tensor(edges, dtype=torch.int32, device=device)
-    return dict(zip(BOUNDS, (offsets, offsets, longest, longest), strict=True))
+    return dict(zip(_FLASH_BOUNDS, (offsets, offsets, longest, longest), strict=True))
 
 
 def _agree(bounds: dict[str, Any], edges: list[int]) -> bool:
-    if len(bounds) < len(BOUNDS):
+    if not all(name in bounds for name in _FLASH_BOUNDS):
         return False
     longest = max(end - start for start, end in itertools.pairwise(edges))
-    queries, keys, *lengths = (torch.as_tensor(bounds[name]).flatten().tolist() for name in BOUNDS)
+    queries, keys, *lengths = (torch.as_tensor(bounds[name]).flatten().tolist() for name in _FLASH_BOUNDS)
     return queries == keys == edges and all(each >= [longest] for each in lengths)
+
+
+def _rises_at(numbers: object, is_first: Tensor) -> bool:
+    """Whether they go up at each later sequence of a row, and stay level within one."""
+    if not isinstance(numbers, Tensor) or numbers.shape != is_first.shape:
+        return False
+    return torch.equal(numbers.cpu().long().diff().sign(), is_first[:, 1:].long())

@@ -277,7 +277,8 @@ class _Runs:
         leads, sequences = self._ids[1:, -_LEAD:], self._ids[1:, :length]
         shape = (1, 2 * _WIDTH) if arrangement.has_one_row else (2, _WIDTH)
         positions = torch.tensor([*range(_LEAD), *range(length)] * 2, device=device).view(shape)
-        given = bounds_for([0, _LEAD, _WIDTH, _WIDTH + _LEAD, 2 * _WIDTH], device) if arrangement.has_bounds else {}
+        edges = [0, _LEAD, _WIDTH, _WIDTH + _LEAD, 2 * _WIDTH]
+        given = bounds_for(edges, device) if arrangement.has_flash_bounds else {}
         given |= {"attention_mask": None, "position_ids": positions}
         batches = (torch.cat([each, sequences], 1).view(shape) for each in (leads, leads.flip(0)))
         ours, exchanged = (self._run(ids, **given).reshape(2, _WIDTH, -1)[:, _LEAD:] for ids in batches)

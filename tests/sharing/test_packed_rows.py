@@ -8,14 +8,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.flop_counter import FlopCounterMode
-from transformers import masking_utils
+from transformers import DataCollatorWithFlattening, masking_utils
 from transformers import modeling_flash_attention_utils as flash
 from transformers.models.gemma2 import modeling_gemma2
 
 import grpo_ops
 from grpo_ops.sharing.running import listening
-from tests.observe import cpu_work
+from tests.observe import cpu_work, products
 from tests.sharing.groups import assert_same_step, build, grouped_rows, trusted
 from tests.sharing.test_forms import with_lora
 from tests.step.alone import take_gradients
@@ -116,6 +115,15 @@ def test_the_model_s_own_loss_with_its_router_s():
     assert outcomes[0].form == "packed"
 
 
+@pytest.mark.filterwarnings("error:grpo_ops")
+@pytest.mark.parametrize("bounds", [False, True])
+def test_the_batch_of_transformers_collator(bounds):
+    collate = DataCollatorWithFlattening(return_seq_idx=True, return_flash_attn_kwargs=bounds)
+    inputs = collate([{"input_ids": each} for each in groups()]) | {"use_cache": False, "labels": None}
+    outcome = outcome_of(build("llama")[0], inputs)
+    assert (outcome.form, outcome.distinct) == ("packed", distinct(inputs))
+
+
 def with_positions(inputs, change):
     return inputs | {"position_ids": change(inputs["position_ids"])}
 
@@ -127,6 +135,7 @@ NOT_APART = {
     "a model that ignores restarts": ("vlm:qwen2_vl", dict, "does not keep the sequences of these packed rows apart"),
     "restarts at 2": ("llama", lambda inputs: with_positions(inputs, lambda each: each + 2), "elsewhere than at 0"),
     "a bound alone": ("llama", lambda inputs: inputs | {"max_length_q": 19}, "do not all fit its position_ids"),
+    "one seq_idx": ("llama", lambda inputs: inputs | {"seq_idx": 0 * inputs["input_ids"]}, "seq_idx does not fit"),
 }
 
 
@@ -226,21 +235,16 @@ def test_explain_counts_the_distinct_tokens():
     assert str(report).endswith("packed: the trunk runs 20 of 160 tokens, and 140 are saved")
 
 
-def products(model, inputs):
-    with FlopCounterMode(display=False) as counter:
-        step(model, inputs)
-    return sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
-
-
 @pytest.mark.parametrize("lora", [False, True])
-def test_a_packed_group_costs_its_distinct_tokens(lora):
-    """The head still scores each place. It is 5% of this model."""
-    model = build("llama", num_hidden_layers=8)[0]
+@pytest.mark.parametrize("layers", [1, 8])
+def test_a_packed_group_costs_its_distinct_tokens(lora, layers):
+    """The head is 28% of the model with one layer, and 5% with eight."""
+    model = build("llama", num_hidden_layers=layers)[0]
     model = with_lora(model) if lora else model
     inputs = packed([[*range(10, 170), *[10 + row] * 16] for row in range(8)])
-    ideal = products(model, packed([[10] * distinct(inputs)]))
-    assert products(model, inputs) > 4.8 * ideal
-    assert ideal <= products(trusted(model), inputs) <= 1.3 * ideal
+    ideal = products(lambda: step(model, packed([torch.randint(10, 170, (distinct(inputs),)).tolist()])))
+    assert products(lambda: step(model, inputs)) > 4.8 * ideal
+    assert ideal <= products(lambda: step(trusted(model), inputs)) <= 1.3 * ideal
 
 
 @pytest.mark.slow
