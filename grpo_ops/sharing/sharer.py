@@ -139,19 +139,20 @@ class Sharer:
             self._warn_once(choice.outcome.form, why)
 
     def _warn_once(self, form: str, why: str) -> None:
-        loss = "shares no prefixes" if form == PLAIN else "shares prefixes only in its linear layers"
         if self.request.warns:
-            warn_once(self.request.model, loss, why)
+            warn_once(self.request.model, form, why, "shares prefixes only in its linear layers")
 
 
-def warn_once(model: nn.Module, loss: str, why: str) -> None:
+def warn_once(model: nn.Module, form: str, why: str, shortfall: str) -> None:
+    """`shortfall` says what a model that does share falls short of."""
     reasons = _warned_of.setdefault(model, set())
     if why not in reasons:
         reasons.add(why)
+        loss = "shares no prefixes" if form == PLAIN else shortfall
+        way_out = " With share_prefixes=False, grpo_ops.compile silences this." if form == PLAIN else ""
+        name = type(model).__name__
         warnings.warn(
-            f"grpo_ops: this {type(model).__name__} {loss}, which costs time and memory, because "
-            f"{why}. With share_prefixes=False, grpo_ops.compile silences this.",
-            stacklevel=1,
+            f"grpo_ops: this {name} {loss}, which costs time and memory, because {why}.{way_out}", stacklevel=1
         )
 
 

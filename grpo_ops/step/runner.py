@@ -219,8 +219,8 @@ class Runner:
         tokens = sum(len(each.ids) for each in outlines) if tokens is None else tokens
         ideal = tokens_of(plan(outlines, self._ranks.size, self._budget, trains=False))
         if self.form != TURNED_OFF and tokens > _WORTH_A_WARNING * ideal:
-            loss = "shares no prefixes" if self.form.form == PLAIN else "runs a prefix in each pass of max_tokens"
-            warn_once(self._base, loss, self.form.why or self.form.why_not_carried or "")
+            why = self.form.why or self.form.why_not_carried or ""
+            warn_once(self._base, self.form.form, why, "runs a prefix in each pass of max_tokens")
 
     def cost_of_two_passes(self, chosen: Iterable[int]) -> float:
         """Of scoring all ranks' `chosen` rows and then training on them, in tokens of a forward and backward pass."""

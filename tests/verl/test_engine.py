@@ -208,6 +208,19 @@ def test_a_step_with_nothing_to_learn_and_a_rank_with_nothing_to_score(path):
     assert None not in assert_same_step(pair, samples)
 
 
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+@on_ranks(2)
+def test_momentum_and_decay_go_on_in_a_step_with_nothing_to_learn(path, strategy):
+    """AdamW skips a parameter whose gradient is None, and moves one whose gradient is zero."""
+    settings = {"actor.optim.optimizer": "AdamW", "actor.optim.lr": 1e-3, "actor.optim.weight_decay": 1.0}
+    pair = pair_of(path, settings | {"actor.strategy": strategy, "+model.override_config.tie_word_embeddings": False})
+    samples = with_known_logprobs(pair[0], workers.dealt(workers.samples_of()))
+    for worker in pair:
+        workers.undone_update(worker, samples)
+    samples = [each | {"advantages": 0 * each["advantages"]} for each in samples]
+    assert None not in assert_same_update(pair, samples, tolerance=1e-3)
+
+
 @on_ranks(2)
 def test_both_passes_of_an_objective_draw_the_same_dropout(path):
     worker = workers.worker_of(path, DYNAMIC | {"+model.override_config.attention_dropout": 0.5}, flag=True)
@@ -278,17 +291,24 @@ def test_fused_kernels_run_verl_s_own_code(path):
 
 
 @pytest.mark.parametrize(
-    "setting", ["actor.fsdp_config.ulysses_sequence_parallel_size=2", "model.enable_activation_offload=True"]
+    ("setting", "value", "why"),
+    [
+        ("actor.fsdp_config.ulysses_sequence_parallel_size", 2, "ulysses_sequence_parallel_size"),
+        ("model.enable_activation_offload", True, "enable_activation_offload"),
+        ("actor.fsdp_config.qat.enable", True, "qat"),
+    ],
 )
 @on_ranks(2)
-def test_settings_for_a_gpu_hand_the_batch_to_verl(path, setting):
-    name, value = setting.split("=")
-    with mock.patch("verl.workers.engine.fsdp.transformer_impl.enable_activation_offloading"):
-        engine = workers.worker_of(path, {name: value}, flag=True).actor.engine
+def test_settings_for_a_gpu_hand_the_batch_to_verl(path, setting, value, why):
+    with (
+        mock.patch("verl.workers.engine.fsdp.transformer_impl.enable_activation_offloading"),
+        mock.patch.object(FSDPEngine, "_apply_qat", side_effect=lambda module: module),
+    ):
+        engine = workers.worker_of(path, {setting: value}, flag=True).actor.engine
     data = workers.batch_of(workers.samples_of())
     with our_warnings() as messages, mock.patch.object(FSDPEngine, "forward_backward_batch") as own_code:
         assert engine.infer_batch(data) is own_code.return_value
-    assert [name.rpartition(".")[2] in each for each in messages] == [True]
+    assert [why in each for each in messages] == [True]
 
 
 @on_ranks(2)
