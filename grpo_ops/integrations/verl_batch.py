@@ -150,7 +150,10 @@ def _rows_of(data: TensorDict) -> list[Row]:
 
 
 def as_verl_s_batch(part: Part, scores: dict[str, Tensor], counts: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:
-    """A pass's `[rows, T]` scores and values, as the model output and the batch of rows with a prompt of one token."""
+    """A pass's `[rows, T]` scores and values, as the model output and the batch that verl's loss takes.
+
+    That finds each response after its prompt, and skips the last id's entry. The shortest prompt will do: one token.
+    """
     prompts = part.tokens[:, :1]
     fields = {name: values for name in _LOSS_FIELDS if (values := part.values(name)) is not None}
     fields |= {"prompts": prompts, "responses": part.tokens}

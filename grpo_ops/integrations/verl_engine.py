@@ -33,7 +33,8 @@ LossFunction = Callable[..., tuple[Tensor, dict[str, Any]]]
 Output = dict[str, Any]  # a `model_output`, a `loss` and `metrics`
 
 _SUMS_OVER_ROWS = {"vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "cispo", "dro"}
-_FLAT_AT_ZERO_ADVANTAGE = _SUMS_OVER_ROWS - {"dro"} | {"clip_cov", "geo_mean", "bypass_mode"}
+# dro and kl_cov penalise the log-ratio itself, whatever the advantage.
+_FLAT_AT_ZERO_ADVANTAGE = (_SUMS_OVER_ROWS - {"dro"}) | {"clip_cov", "geo_mean", "bypass_mode"}
 # Settings of a batch that need the logits themselves, or a forward pass that goes around the head.
 _NEEDS_OWN_CODE = "use_fused_kernels", "calculate_sum_pi_squared", "distillation_use_topk"
 
@@ -71,7 +72,8 @@ class PlannedEngine(FSDPEngineWithLMHead):
             _warn_of_own_code(str(reason))
         return super().forward_backward_batch(data, loss_function, forward_only)
 
-    def _why_not_planned(self, data: TensorDict, loss_function: Any) -> str | None:
+    def _why_not_served(self, data: TensorDict, loss_function: Any) -> str | None:
+        """What the settings and the batch tell. Whether the model shares, and enough, is found out later."""
         switches = {
             "ulysses_sequence_parallel_size is above 1": self.use_ulysses_sp,
             "enable_activation_offload is on": self.model_config.enable_activation_offload,
@@ -84,7 +86,7 @@ class PlannedEngine(FSDPEngineWithLMHead):
 
     def _run_by_plan(self, data: TensorDict, loss_function: Any, trains: bool) -> Output:
         ranks, device = Ranks(self.get_data_parallel_group()), torch.empty(0, device=get_device_id()).device
-        if why := next(filter(None, ranks.gather(self._why_not_planned(data, loss_function))), None):
+        if why := next(filter(None, ranks.gather(self._why_not_served(data, loss_function))), None):
             raise _CannotPlan(why)
         batch = VerlBatch(data, self.get_data_parallel_group(), ranks)
         runner = Runner(self.module, batch.rows, ranks, batch.max_tokens, inputs={}, device=device)
@@ -121,7 +123,8 @@ class PlannedEngine(FSDPEngineWithLMHead):
 
         def scores_times_slopes(part: Part) -> PassResult:
             scores = scoring.scores(part).results
-            return PassResult(torch.stack([scores[name] * cast(Tensor, part.values(name)) for name in names]).sum())
+            terms = [scores[name] * cast(Tensor, part.values(f"slope at {name}")) for name in names]
+            return PassResult(torch.stack(terms).sum())
 
         if objective.is_sum_over_rows:
             results = runner.run(others, scoring.scores) | runner.run(trained, own_loss, backward=self._backward)
@@ -130,7 +133,7 @@ class PlannedEngine(FSDPEngineWithLMHead):
         if runner.cost_of_two_passes(batch.scored) >= batch.tokens:
             raise _CannotPlan("the objective takes two passes, and the rows share too little to pay for that")
         results = runner.run(others, scoring.scores)
-        same_draws = runner.same_draws_later()
+        same_draws = runner.same_draws_later()  # Clip-Cov draws its tokens between the two runs
         results |= runner.run(trained, scoring.scores)
         outputs = [self._output(each, results, loss_function, slopes_of=names) for each in batch.micro_batches]
         with same_draws:
@@ -153,7 +156,8 @@ class PlannedEngine(FSDPEngineWithLMHead):
         model_output, data = micro_batch.model_output(scores | leaves), micro_batch.data.to(get_device_id())
         loss, metrics = self._loss(loss_function, model_output, data)
         if leaves:
-            micro_batch.assign(torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True), slopes_of)
+            slopes = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+            micro_batch.assign(slopes, [f"slope at {name}" for name in slopes_of])
         return output | {"loss": loss.item(), "metrics": metrics}
 
     def _loss(self, function: LossFunction, model_output: dict[str, Tensor], data: TensorDict) -> tuple[Tensor, Any]:

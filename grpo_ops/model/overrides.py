@@ -11,8 +11,8 @@ model run the original's weights. Three more attributes guard against what other
 defers if a kernel library replaces `forward`, `__reduce_ex__` gives each copy its own overrides, and `nn.DataParallel`
 gets a clear error.
 
-With share_prefixes=True, the trunk's call is overridden too, for callers that pass none of these. TRL replaces
-`forward` with one that calls the trunk and a head of its own, and PEFT calls that `forward` directly.
+With share_prefixes=True, the trunk's call is overridden too, for callers that pass none of these. TRL's RLOO and
+DPO trainers replace `forward` with one that calls the trunk and a head of its own, and PEFT calls that one directly.
 
 Pickles name `State`, `Override`, `forward`, `generate`, `rebuild` and `rebuild_trunk`, and hold their attributes: see
 `_stored.py`.

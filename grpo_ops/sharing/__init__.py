@@ -37,6 +37,7 @@ Start reading at `sharer.py`.
     packed_rows.py the same for rows that hold several sequences
     forms.py       runs the trunk packed or token-wise
     attention.py   attention in the packed form
+    carry.py       keeps a prefix's keys and values for later passes
     running.py     the pass that is under way, and the outcomes that `explain` reports
     trunk.py       finds the trunk, and lists its code and settings
     boundary.py    tells known code from custom code

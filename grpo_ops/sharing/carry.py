@@ -3,10 +3,10 @@
 Sharing within a pass ends where memory does: with room for one row, nothing is shared. But all that a completion needs
 of its prompt is each attention layer's keys and values, and all that it gives back is their gradient:
 
-    with no_grad():  model(prompt)        # `keep`: each layer's keys and values are kept
-    for each part of the group:           # `use`: they attend to the kept tensors,
+    with no_grad():  model(prompt)        # KEEP: each layer's keys and values are kept
+    for each part of the group:           # SCORE: they attend to the kept tensors,
         loss(model(completions)).backward()    # whose gradients are summed in fp32
-    (0 * model(prompt)).backward()        # `repay`: the sums enter the prompt's keys and values
+    (0 * model(prompt)).backward()        # REPAY: the sums enter the prompt's keys and values
 
 Carried pieces stack, as a system prompt, a task and an episode's early turns do. Together they are one path from the
 root of the tree. Every pass still gets its whole rows, so one that cannot run packed is right without them.

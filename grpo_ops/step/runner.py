@@ -1,6 +1,6 @@
 """`Runner`: runs a step's rows in the passes that the planner gives, on all data-parallel ranks together.
 
-`Rollouts` and the trainers differ only in what they do with a pass's logits, which they give as a function:
+`Rollouts` and the trainers each bring their rows, and a function that says what to do with a pass's logits:
 
     runner = Runner(model, rows, ranks, max_tokens)
     results = runner.run(range(len(rows)), lambda part: PassResult(loss_of(part), {"logprobs": ...}), backward=...)
@@ -354,7 +354,11 @@ class Runner:
         return {self.device, *(each.device for each in self._model.parameters())}
 
     def same_draws_later(self) -> contextlib.AbstractContextManager[None]:
-        """After this block, a run of the same rows draws the dropout that a run within it did."""
+        """A block that starts from the random state of this call, and then puts back the state that it found.
+
+        So two runs of the same rows draw the same dropout if it wraps the first. If others draw between the runs, make
+        it before the first and wrap the second.
+        """
         return self._random_state().replayed()
 
     # Between ranks
