@@ -16,12 +16,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from grpo_ops.kernels.gemms import add_rows_
 from grpo_ops.kernels.statistics import Upstream
 from grpo_ops.ops.arguments import HeadArgs
 from grpo_ops.ops.schema import opaque_op
 
 _HASHED_COLUMNS, _HASH_BASE = 16, 0x2545F4914F6CDD1D
-_COMPARED_AT_ONCE = 2**22  # numbers, so that no second [N, H] tensor exists
+_NUMBERS_AT_ONCE = 2**22  # so that no second [N, H] tensor exists
 _CANCELLED = 1e-12  # of its terms' sizes: a smaller sum could underflow in the kernels
 
 
@@ -40,8 +41,7 @@ def find_originals(hidden: Tensor, tokens: Tensor | None, mask: Tensor | None, r
     ordered, order = hashes.sort(stable=True)
     first = order[torch.searchsorted(ordered, hashes)]
 
-    rows = 1 + _COMPARED_AT_ONCE // max(1, hidden.shape[1])
-    parts = zip(first.split(rows), hidden.split(rows), strict=True)
+    parts = zip(*(each.split(_rows_at_once(hidden)) for each in (first, hidden)), strict=True)
     is_equal = torch.cat([(hidden.index_select(0, index) == own).all(1) for index, own in parts])
     for each in others:
         is_equal &= each[first] == each
@@ -64,7 +64,7 @@ class Pooled(NamedTuple):
     """Lets one row take the backward pass for its copies. The gradients are linear in the derivative at a log-prob."""
 
     upstream: Upstream  # that row has the sum of their derivatives, and the others have 0
-    takers: Tensor  # [N]: the row that takes each row's pass
+    takers: Tensor  # [N]: the row that takes each row's pass, which is never a later one
     shares: Tensor  # [N]: each row's part of that sum
 
     @classmethod
@@ -72,19 +72,25 @@ class Pooled(NamedTuple):
         own = _own_numbers(originals)
         # An open sweep found its copies before it had tokens.
         takers = originals if tokens is None else originals.where(tokens[originals] == tokens, own)
+        totals = by_logprobs.new_zeros((len(own), 2))
+        add_rows_(totals, takers, torch.stack([by_logprobs, by_logprobs.abs()], dim=1))
+        sums, sizes = totals.T
         # A group's advantages may sum to 0, and no row's gradient could be recovered from that.
-        is_left = _summed(by_logprobs, takers).abs() > _CANCELLED * _summed(by_logprobs.abs(), takers)
-        takers = takers.where(is_left[takers], own)
-        sums = _summed(by_logprobs, takers)
-        return cls(Upstream(sums), takers, torch.where(is_left[takers], by_logprobs / sums[takers], 1))
+        is_pooled = (sums.abs() > _CANCELLED * sizes)[takers]
+        shares = torch.where(is_pooled, by_logprobs / sums[takers], 1)
+        return cls(Upstream(sums.where(is_pooled, by_logprobs)), takers.where(is_pooled, own), shares)
 
-    def shared_out(self, d_hidden: Tensor) -> Tensor:
-        return d_hidden.index_select(0, self.takers).mul_(self.shares[:, None])
+    def share_out_(self, d_hidden: Tensor) -> None:
+        """From the end, so that each row is read before it is overwritten."""
+        parts = zip(
+            *(each.split(_rows_at_once(d_hidden)) for each in (self.takers, self.shares, d_hidden)), strict=True
+        )
+        for takers, shares, rows in reversed(list(parts)):
+            torch.mul(d_hidden.index_select(0, takers), shares[:, None], out=rows)
 
 
-def _summed(values: Tensor, places: Tensor) -> Tensor:
-    """Unlike `index_add`, this is deterministic on a GPU."""
-    return torch.zeros_like(values).index_put((places,), values, accumulate=True)
+def _rows_at_once(hidden: Tensor) -> int:
+    return 1 + _NUMBERS_AT_ONCE // max(1, hidden.shape[1])
 
 
 def _own_numbers(rows: Tensor) -> Tensor:

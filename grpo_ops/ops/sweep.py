@@ -88,15 +88,19 @@ def sweep_backward(
     upstream: Upstream,
     wanted: list[bool],
     kept: KeptRows,
+    originals: Tensor | None = None,  # only if the log-probs alone have a derivative
 ) -> HeadGradients:
     buffers, out = head.new_gradients(wanted, exact=False)
-    stored = None
+    pooled = None if originals is None else Pooled.of(upstream.by_logprobs, originals, tokens)
+    upstream, stored = upstream if pooled is None else pooled.upstream, None
     if kept.kept_logits is None or len(kept.kept_logits) == 0:
         index = upstream.nonzero().nonzero()[:, 0]
     else:
         index, stored = split_kept_rows(upstream.nonzero(), kept.kept_logits, kept.kept_among)
     head.require_same_rows(rows_with_a_gradient=index)
     driver.differentiate(head.plan(tokens, row_scale), index, Scores(*scores), upstream, out, stored)
+    if pooled is not None and out.hidden is not None:
+        pooled.share_out_(out.hidden)
     return buffers
 
 
@@ -156,11 +160,8 @@ def derivatives(
     kept = saved if isinstance(saved, KeptRows) else KeptRows()
     is_logprobs_alone = upstream.by_entropy is None and upstream.by_logsumexp is None
     if not (isinstance(saved, Tensor) and set(trained) == {"hidden"}):
-        if originals is None or not is_logprobs_alone:
-            return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept)._asdict()
-        pooled = Pooled.of(upstream.by_logprobs, originals, tokens)
-        found = sweep_backward(head, tokens, row_scale, scores, pooled.upstream, wanted, kept)._asdict()
-        return found | {"hidden": pooled.shared_out(found["hidden"])} if "hidden" in trained else found
+        pooling = originals if is_logprobs_alone else None
+        return sweep_backward(head, tokens, row_scale, scores, upstream, wanted, kept, pooling)._asdict()
     slopes = upstream.by_logprobs[:, None]
     d_hidden = saved * slopes if originals is None else saved.index_select(0, originals).mul_(slopes)
     if has_unused_rows:  # their Jacobian may hold NaN

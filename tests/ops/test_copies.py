@@ -102,6 +102,25 @@ def test_a_loop_over_tokens_reads_ahead_to_the_copies(frozen):
     assert work[0] < work[1] / 2
 
 
+def test_many_copies_whose_gradients_nearly_cancel():
+    """On so many rows, threads could add in any order. The rows are also shared out in several parts."""
+    case = with_copies(random_case(1, 8192, 130, 16), [*range(8192)] * 8)
+    rewards = torch.randn(8, 8192)
+    advantages = (rewards - rewards.mean(0)).flatten()
+
+    def gradients(make, case):
+        return case.gradients((logprobs_of(make(*case.head), case.tokens) * advantages).sum())
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        first, *others = (gradients(grpo_ops.defer_logits, case) for _ in range(4))
+    finally:
+        torch.set_num_threads(threads)
+    assert_near(first[:1], gradients(dense_logits, case)[:1], 1e-5)
+    assert all(all(map(torch.equal, first, each)) for each in others)
+
+
 def test_rows_that_differ_only_where_the_hash_does_not_look():
     hidden, tokens = torch.randn(SIZE).repeat(5, 1), torch.tensor([2**24, 2**24, 2**24 + 1, 2**24, 2**24])
     hidden[1, -1] += 1
