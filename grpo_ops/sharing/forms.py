@@ -25,7 +25,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo_ops._detours import Detour, detoured
-from grpo_ops._torch_internals import untraced, without_dynamo
+from grpo_ops._torch_internals import untraced, without_dynamo, without_saved_tensor_hooks
 from grpo_ops.sharing.attention import Packing
 from grpo_ops.sharing.call import by_name
 from grpo_ops.sharing.packed_rows import BOUNDS
@@ -200,11 +200,21 @@ class _OnDistinctTokens(Detour):
         current = thread.current
         if not isinstance(current, TokenWise) or not is_one_input(args, kwargs, current.index.shape):
             return self.forward(*args, **kwargs)
-        distinct = args[0].flatten(0, 1).index_select(0, current.source.to(args[0].device))
+        with _unseen_by_checkpoints():
+            distinct = args[0].flatten(0, 1).index_select(0, current.source.to(args[0].device))
         output = self.forward(distinct[None], *args[1:], **kwargs)
-        if isinstance(output, tuple):
-            return tuple(each if each is None else spread(each, current.index) for each in output)
-        return spread(output, current.index)
+        with _unseen_by_checkpoints():
+            if isinstance(output, tuple):
+                return tuple(each if each is None else spread(each, current.index) for each in output)
+            return spread(output, current.index)
+
+
+def _unseen_by_checkpoints() -> contextlib.AbstractContextManager[object]:
+    """Keeps our indices out of what a checkpoint saves, since the first read of that starts its second run.
+
+    An earlier start would gather a sharded block's weights in another order than on a rank that runs plain.
+    """
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else without_saved_tensor_hooks()
 
 
 def spread(values: Tensor, index: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import PrepareModuleInput, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -44,8 +44,12 @@ def batch_of(step, *_):
 def trainer_for(layout, model):
     if layout == "zero 3":
         return ZeroTrainer(model, 3)
-    if layout == "fsdp 1":
-        policy = ModuleWrapPolicy({type(model.get_decoder().layers[0])})
+    if layout.startswith("fsdp 1"):
+        units = set(model.get_decoder().layers)
+        if layout.endswith("within checkpoints"):  # as PEFT's and verl's policies wrap each adapter
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            units |= {each for each in model.get_decoder().layers.modules() if isinstance(each, torch.nn.Linear)}
+        policy = CustomPolicy(units.__contains__)
         wrapped = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device(), use_orig_params=True)
         trainer = Trainer(wrapped)
         trainer.weights = lambda: summoned(wrapped)
@@ -67,6 +71,8 @@ def summoned(model):
         ("fsdp 2", "llama", "completion_forward"),
         ("fsdp 2", "gpt_neox_japanese", "completion_forward"),  # its packed form raises in the middle of a block
         ("fsdp 1", "llama", "completion_forward"),
+        ("fsdp 1, with units within checkpoints", "qwen3", "compile"),
+        ("fsdp 1, with units within checkpoints", "lfm2", "compile"),
         ("zero 3", "llama", "completion_forward"),
         ("zero 3", "lfm2", "compile"),
         ("zero 3", "gpt_neox_japanese", "completion_forward"),
@@ -88,7 +94,7 @@ def test_each_rank_has_its_own_tree(layout, kind, way):
         )
     with listening() as outcomes:
         assert_trains_alike(trainer, reference)
-    form = "packed" if kind == "llama" else "token-wise"
+    form = "packed" if kind in ("llama", "qwen3") else "token-wise"
     assert [each.form for each in outcomes] == ["plain" if dist.get_rank() else form] * 2 + [form] * 2
 
 

@@ -248,9 +248,13 @@ def vlm(request, tmp_path):
     return request.param, str(tmp_path)
 
 
-@pytest.mark.parametrize("vlm", ["qwen2_vl", "qwen3_vl", "llava"], indirect=True)
+@pytest.mark.parametrize(
+    ("vlm", "settings"),
+    [("qwen2_vl", {}), ("qwen3_vl", {}), ("llava", {}), ("llava", {"actor.strategy": "fsdp", "model.lora_rank": 4})],
+    indirect=["vlm"],
+)
 @on_ranks(2)
-def test_images(vlm):
+def test_images(vlm, settings):
     (family, path), samples = vlm, workers.samples_of(groups=3)
     for at, sample in enumerate(samples):
         images, generator = at // 4, torch.Generator().manual_seed(at // 4)
@@ -266,7 +270,7 @@ def test_images(vlm):
             sample["position_ids"] = torch.stack([positions, positions, positions // 2, positions // 3])
         sample["multi_modal_inputs"] = inputs if images else {}
     # verl's packed attention for Qwen2-VL needs flash-attn.
-    settings = {"model.use_remove_padding": family != "qwen2_vl", "actor.ppo_micro_batch_size_per_gpu": 3}
+    settings |= {"model.use_remove_padding": family != "qwen2_vl", "actor.ppo_micro_batch_size_per_gpu": 3}
     with our_warnings() as messages:
         run, held = assert_same_step(pair_of(path, settings), workers.dealt(samples))
     if family == "qwen2_vl":  # verl's patch of it fails without an image, and our probe has none
