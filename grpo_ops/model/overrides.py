@@ -219,6 +219,13 @@ def rebuild_trunk(create: Callable[..., nn.Module], arguments: tuple[Any, ...]) 
     return _overridden_trunk(create(*arguments))
 
 
+def _replicate_trunk(trunk: nn.Module) -> nn.Module:
+    """nn.DataParallel's replicas run plain. With the overrides, each would call the original."""
+    replica: nn.Module = getattr(type(trunk), REPLICATE_METHOD)(trunk)
+    release_trunk(replica)
+    return replica
+
+
 def call_trunk(trunk: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the trunk's call, and shares there if the caller has gone around the model's overrides."""
     call = getattr(type(trunk), CALL_METHOD)
@@ -319,7 +326,11 @@ def _replicate(model: nn.Module, inner: Callable[..., Any]) -> nn.Module:
 
 _FUNCTIONS = {"forward": forward, "generate": generate}
 _GUARDS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, REPLICATE_METHOD: _replicate}
-_OF_A_TRUNK: dict[str, Callable[..., Any]] = {CALL_METHOD: call_trunk, "__reduce_ex__": _reduce_trunk}
+_OF_A_TRUNK: dict[str, Callable[..., Any]] = {
+    CALL_METHOD: call_trunk,
+    "__reduce_ex__": _reduce_trunk,
+    REPLICATE_METHOD: _replicate_trunk,
+}
 _UNSTORED = (*_GUARDS, CALL_METHOD)
 
 

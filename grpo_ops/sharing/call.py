@@ -118,8 +118,10 @@ class ModelCall:
         return any(map(self.is_on, _ASKS_FOR_OUTPUTS))
 
     @property
-    def has_no_data(self) -> bool:
-        return any(isinstance(each, Tensor) and is_traced(each) for each in self.inputs.values())
+    def is_traced(self) -> bool:
+        """Then its inputs have no data, or the graph must also serve other data."""
+        tensors = (each for each in self.inputs.values() if isinstance(each, Tensor))
+        return torch.jit.is_tracing() or any(map(is_traced, tensors))
 
     def why_plain(self) -> str | None:
         if self.unknown:

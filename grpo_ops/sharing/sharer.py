@@ -196,8 +196,8 @@ class FormChooser:
     @without_dynamo
     def choose(self) -> FormChoice:
         request, call, tree = self._request, self._call, self._planned_tree
-        if call.has_no_data:
-            return _plain("a model without data cannot be probed", warns=False)
+        if call.is_traced:
+            return _plain("a call that is traced, or has no data, cannot be probed", warns=False)
 
         # A batch with too little to share ends here, unless other ranks may wait for this one to probe, or a model that
         # cannot share must raise.

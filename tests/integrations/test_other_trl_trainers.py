@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -116,10 +117,14 @@ def products(trainer):
     ],
     ids=["rloo", "dpo"],
 )
-def test_a_step_costs_its_distinct_tokens(checkpoint, tmp_path, kind, settings, share, has_lora):
-    """On a CPU, TRL's head scores each place. It is 5% of this model."""
-    path, settings = checkpoint(num_hidden_layers=8), dict(settings, has_lora=has_lora, prompts=[160] * 2, max_steps=1)
-    stock, ours = (products(make(kind, path, tmp_path, compiles=each, **settings)) for each in (None, "before"))
+@pytest.mark.parametrize(("layers", "as_on_a_gpu"), [(8, False), (1, True)])
+def test_a_step_costs_its_distinct_tokens(checkpoint, tmp_path, kind, settings, share, has_lora, layers, as_on_a_gpu):
+    """TRL's head is 5% of eight layers' model, and 28% of one's. It skips the prompts only on a GPU."""
+    path = checkpoint(num_hidden_layers=layers)
+    settings = dict(settings, has_lora=has_lora, prompts=[160] * 2, max_steps=1)
+    stock = products(make(kind, path, tmp_path, **settings))
+    with mock.patch("trl.trainer.utils._use_triton", return_value=as_on_a_gpu):
+        ours = products(make(kind, path, tmp_path, compiles="before", **settings))
     assert 0 < ours <= 1.3 * share * stock
 
 

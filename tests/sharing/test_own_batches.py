@@ -210,6 +210,35 @@ def test_a_shared_model_s_trunk_is_still_an_ordinary_module():
     assert [each.form for each in outcomes] == ["packed"]
 
 
+def test_a_replica_of_a_shared_trunk_runs_its_own_modules():
+    model, ids = grpo_ops.compile(build("llama")[0], share_prefixes=True), torch.randint(10, 150, (1, 20)).expand(2, -1)
+    replica = model.model._replicate_for_data_parallel()
+    replica._modules["norm"] = torch.nn.Tanh()
+    assert replica(ids, use_cache=False)[0].abs().max() <= 1 < model.model(ids, use_cache=False)[0].abs().max()
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+def test_a_trace_of_a_group_serves_other_batches():
+    class Trunk(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed_tokens, self.layers = torch.nn.Embedding(150, 8), torch.nn.ModuleList([torch.nn.Linear(8, 8)])
+
+        def forward(self, input_ids):
+            return self.layers[0](self.embed_tokens(input_ids))
+
+    model = torch.nn.Module()
+    model.model, model.lm_head = Trunk(), torch.nn.Linear(8, 150)
+    group, other = torch.randint(10, 150, (1, 20)).expand(4, -1), torch.randint(10, 150, (4, 20))
+    expected = model.model(other)
+    grpo_ops.compile(model, share_prefixes=True)
+    with listening() as outcomes:
+        model.model(group)
+        traced = torch.jit.trace(model.model, group, check_trace=False)
+    assert [each.form != "plain" for each in outcomes] == [True, False]
+    assert torch.equal(traced(other), expected)
+
+
 def test_a_model_within_a_compiled_adapter_generates_and_uncompiles():
     adapted = peft.get_peft_model(build("llama")[0], peft.LoraConfig(target_modules=["q_proj"]))
     grpo_ops.compile(adapted, share_prefixes=True)
