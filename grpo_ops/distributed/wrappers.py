@@ -6,7 +6,7 @@ pass that only one rank makes would hang the others: `is_sharded` and `sharding_
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,6 +88,20 @@ def sharding_groups(module: nn.Module) -> list["torch.distributed.ProcessGroup"]
     units = FullyShardedDataParallel.fsdp_modules(module)
     groups += [each.process_group for each in units if each.sharding_strategy is not ShardingStrategy.NO_SHARD]
     return list(dict.fromkeys(groups))
+
+
+def holds_units(modules: Iterable[nn.Module]) -> bool:
+    """Whether some module within these gathers weights for itself, as an FSDP unit and any layer under ZeRO 3 do."""
+    if not is_distributed():
+        return False
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    return any(
+        isinstance(each, (FSDPModule, FullyShardedDataParallel))
+        or any(map(deepspeed.is_partitioned, each.parameters(recurse=False)))
+        for module in modules
+        for each in module.modules()
+    )
 
 
 def on_any_rank(groups: Sequence["torch.distributed.ProcessGroup"], device: torch.device, *flags: bool) -> list[bool]:

@@ -26,6 +26,7 @@ from torch import Tensor, nn
 
 from grpo_ops._detours import Detour, detoured
 from grpo_ops._torch_internals import untraced, without_dynamo, without_saved_tensor_hooks
+from grpo_ops.distributed.wrappers import holds_units
 from grpo_ops.sharing.attention import Packing
 from grpo_ops.sharing.call import by_name
 from grpo_ops.sharing.packed_rows import BOUNDS
@@ -176,6 +177,7 @@ def _is_per_token(values: Tensor, count: int, is_packed: bool) -> bool:
 class TokenWise(SharedPass):
     def __init__(self, blocks: Sequence[nn.Module], tree: Tree) -> None:
         self.blocks, self.source, self.index = blocks, tree.source, tree.index
+        self.holds_units = holds_units(blocks)
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         return detoured(self.blocks, _OnDistinctTokens)
@@ -190,7 +192,7 @@ def is_one_input(args: Sequence[object], kwargs: dict[str, Any], shape: Sequence
 
 
 class _OnDistinctTokens(Detour):
-    """Runs a block on the distinct tokens. Dynamo traces this without a break, with the indices as two more inputs."""
+    """Runs a block on the distinct tokens. Dynamo traces this with the indices as two more inputs."""
 
     @property
     def as_forward(self) -> Callable[..., Any]:
@@ -200,21 +202,25 @@ class _OnDistinctTokens(Detour):
         current = thread.current
         if not isinstance(current, TokenWise) or not is_one_input(args, kwargs, current.index.shape):
             return self.forward(*args, **kwargs)
-        with _unseen_by_checkpoints():
-            distinct = args[0].flatten(0, 1).index_select(0, current.source.to(args[0].device))
-        output = self.forward(distinct[None], *args[1:], **kwargs)
-        with _unseen_by_checkpoints():
-            if isinstance(output, tuple):
-                return tuple(each if each is None else spread(each, current.index) for each in output)
-            return spread(output, current.index)
+        move = _call_unseen if current.holds_units else lambda function, *operands: function(*operands)
+        output = self.forward(move(_distinct, args[0], current.source), *args[1:], **kwargs)
+        if isinstance(output, tuple):
+            return tuple(each if each is None else move(spread, each, current.index) for each in output)
+        return move(spread, output, current.index)
 
 
-def _unseen_by_checkpoints() -> contextlib.AbstractContextManager[object]:
-    """Keeps our indices out of what a checkpoint saves, since the first read of that starts its second run.
+def _distinct(values: Tensor, source: Tensor) -> Tensor:
+    return values.flatten(0, 1).index_select(0, source.to(values.device))[None]
 
-    An earlier start would gather a sharded block's weights in another order than on a rank that runs plain.
+
+@without_dynamo
+def _call_unseen(function: Callable[[Tensor, Tensor], Tensor], values: Tensor, index: Tensor) -> Tensor:
+    """Keeps `index` out of what a checkpoint saves, since the first read of that starts its second run.
+
+    An earlier start would gather the block's weights in another order than on a rank that runs plain.
     """
-    return contextlib.nullcontext() if torch.compiler.is_compiling() else without_saved_tensor_hooks()
+    with without_saved_tensor_hooks():
+        return function(values, index)
 
 
 def spread(values: Tensor, index: Tensor) -> Tensor:

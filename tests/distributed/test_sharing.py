@@ -99,6 +99,26 @@ def test_each_rank_has_its_own_tree(layout, kind, way):
 
 
 @on_ranks(2)
+def test_compiled_blocks_that_hold_units_within_checkpoints():
+    """One rank runs token-wise and the other plain, and both must gather the weights in one order."""
+    model = groups.build("lfm2", use_cache=False)[0].to(device()).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    reference, batches = copy.deepcopy(model), [torch.arange(10, 46, device=device()).view(4, 9) for _ in range(2)]
+    batches[0][:, :6] = 10
+    for layer in model.model.layers:
+        for unit in [*(each for each in layer.modules() if isinstance(each, torch.nn.Linear)), layer]:
+            fully_shard(unit)
+        layer.feed_forward.compile(backend="aot_eager")
+    grpo_ops.compile(fully_shard(model), share_prefixes=True)
+    with listening() as outcomes:
+        model(batches[dist.get_rank()]).logits.logsumexp(-1).sum().backward()
+    assert [each.form for each in outcomes] == ["plain" if dist.get_rank() else "token-wise"]
+    (reference(torch.cat(batches)).logits.logsumexp(-1).sum() / 2).backward()
+    for ours, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), expected.grad, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
 def test_a_trunk_whose_tokens_are_split_over_ranks_is_not_probed():
     model, mesh = build(), init_device_mesh(device().type, (2,))
     batch = {name: ids.to(device()) for name, ids in groups.grouped_rows(scale=2).batch().items()}
