@@ -28,7 +28,11 @@ def products(work):
     """The FLOPs of its matrix products outside attention."""
     with FlopCounterMode(display=False) as counter:
         work()
-    return sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
+    return products_so_far(counter)
+
+
+def products_so_far(counter):
+    return sum(count for op, count in counter.get_flop_counts().get("Global", {}).items() if "attention" not in str(op))
 
 
 @contextlib.contextmanager

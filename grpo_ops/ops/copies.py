@@ -41,8 +41,7 @@ def find_originals(hidden: Tensor, tokens: Tensor | None, mask: Tensor | None, r
     ordered, order = hashes.sort(stable=True)
     first = order[torch.searchsorted(ordered, hashes)]
 
-    parts = zip(*(each.split(_rows_at_once(hidden)) for each in (first, hidden)), strict=True)
-    is_equal = torch.cat([(hidden.index_select(0, index) == own).all(1) for index, own in parts])
+    is_equal = torch.cat([(hidden.index_select(0, index) == own).all(1) for own, index in _in_parts(hidden, [first])])
     for each in others:
         is_equal &= each[first] == each
     return first.where(is_equal, _own_numbers(first))
@@ -82,15 +81,13 @@ class Pooled(NamedTuple):
 
     def share_out_(self, d_hidden: Tensor) -> None:
         """From the end, so that each row is read before it is overwritten."""
-        parts = zip(
-            *(each.split(_rows_at_once(d_hidden)) for each in (self.takers, self.shares, d_hidden)), strict=True
-        )
-        for takers, shares, rows in reversed(list(parts)):
+        for rows, takers, shares in reversed(_in_parts(d_hidden, [self.takers, self.shares])):
             torch.mul(d_hidden.index_select(0, takers), shares[:, None], out=rows)
 
 
-def _rows_at_once(hidden: Tensor) -> int:
-    return 1 + _NUMBERS_AT_ONCE // max(1, hidden.shape[1])
+def _in_parts(hidden: Tensor, per_row: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    rows = 1 + _NUMBERS_AT_ONCE // max(1, hidden.shape[1])
+    return list(zip(*(each.split(rows) for each in (hidden, *per_row)), strict=True))
 
 
 def _own_numbers(rows: Tensor) -> Tensor:

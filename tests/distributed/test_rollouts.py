@@ -16,7 +16,6 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import grpo_ops
@@ -24,6 +23,7 @@ from grpo_ops import LossConfig, Rollouts
 from tests.distributed.ranks import device, on_ranks
 from tests.distributed.training import shard, whole
 from tests.distributed.zero import full_weights, import_deepspeed, zero_config
+from tests.observe import products
 from tests.oracles import assert_near
 from tests.sharing import groups
 from tests.step.alone import logprobs_alone, take_gradients
@@ -157,11 +157,6 @@ def test_groups_that_are_dealt_over_the_ranks_keep_their_lead(max_tokens):
     def reduce(_, bucket):
         reductions.append(bucket.is_last())
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0] / 2)
-
-    def products(step):
-        with FlopCounterMode(display=False) as counter:
-            step()
-        return sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
 
     def row_by_row():
         for prompt, completion in zip(prompts, completions, strict=True):

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import grpo_ops
 from grpo_ops.sharing.running import listening
 from tests.integrations.runs import SGD_ON_A_CPU, even_tokens, lora, train
+from tests.observe import products_so_far
 from tests.sharing.groups import build
 from tests.sharing.test_own_batches import padded
 
@@ -87,20 +88,15 @@ def products(trainer):
     generate, generated = trainer.model.generate, []
 
     def uncounted(*args, **kwargs):
-        before = total()
+        before = products_so_far(counter)
         output = generate(*args, **kwargs)
-        generated.append(total() - before)
+        generated.append(products_so_far(counter) - before)
         return output
-
-    def total():
-        return sum(
-            count for op, count in counter.get_flop_counts().get("Global", {}).items() if "attention" not in str(op)
-        )
 
     trainer.model.generate = uncounted
     with FlopCounterMode(display=False) as counter:
         trainer.train()
-    return total() - sum(generated)
+    return products_so_far(counter) - sum(generated)
 
 
 @pytest.mark.slow

@@ -1,15 +1,13 @@
 """The drop-in plans each optimiser step: TRL's update and logs at any micro-batch size, for fewer matrix products."""
 
-import collections
-
 import pytest
 import torch
 import trl
-from torch.utils.flop_counter import FlopCounterMode
 
 import grpo_ops
 from grpo_ops.integrations.trl import GRPOTrainer
 from grpo_ops.sharing.running import listening, plans
+from tests import observe
 from tests.integrations.runs import assert_trains_like_trl, long_rollouts, make_trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")]
@@ -41,10 +39,7 @@ def products(trainer_class, model, directory, **settings):
     """Of a step that generates nothing."""
     extra = dict(rollout_func=long_rollouts(160, [16]))
     trainer = make_trainer(trainer_class, model, directory, num_generations=8, max_steps=1, extra=extra, **settings)
-    with FlopCounterMode(display=False) as counter:
-        trainer.train()
-    counts = collections.Counter(counter.get_flop_counts()["Global"])
-    return sum(count for op, count in counts.items() if "attention" not in str(op))
+    return observe.products(trainer.train)
 
 
 @pytest.mark.parametrize("rows", [1, 2])

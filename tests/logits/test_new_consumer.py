@@ -53,7 +53,8 @@ def main():
         expected = step(dense_logits, tail, lambda a, b, ids: dense_scores(a, ids)[0] - dense_scores(b, ids)[0])
         leaves = [*ours.parameters, *theirs.parameters]
         assert_near(*([value, *torch.autograd.grad(value.square().sum(), leaves)] for value in (found, expected)), 1e-5)
-        assert [name for name in called if name.endswith("sweep")] == [expected_op] * 2, called
+        forward = [name for name in called if not name.endswith("_backward") and name != "find_originals"]
+        assert forward == [expected_op] * 2, called
 
     for tail, op in TAILS.values():
         check(lambda tail=tail: step(grpo_ops.defer_logits, tail, guide["ratio"]), tail, op)

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import grpo_ops
 from grpo_ops import KernelOptions
 from grpo_ops.ops.copies import find_originals
+from tests.logits.test_shared_sweeps import entropy as entropy_of
+from tests.logits.test_shared_sweeps import logprobs as logprobs_of
 from tests.observe import products
 from tests.ops.paths import every_deferred_path
 from tests.oracles import assert_near, dense_logits, random_case
@@ -18,14 +20,6 @@ SIZE, VOCABULARY = 20, 37  # more columns than the hash reads
 def with_copies(case, sources):
     """Its rows come from these, with their tokens. Each is still a leaf of its own."""
     return case.but(hidden=case.hidden.detach()[:, sources], tokens=case.tokens[:, sources])
-
-
-def logprobs_of(logits, tokens):
-    return logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
-
-
-def entropy_of(logits):
-    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
 
 
 def cross_entropy_of(logits, tokens):
@@ -99,7 +93,7 @@ def test_a_loop_over_tokens_reads_ahead_to_the_copies(frozen):
 
         work.append(products(step))
     assert_near(*found, 1e-11)
-    assert work[0] < work[1] / 2
+    assert 0 < work[0] < work[1] / 2
 
 
 def test_many_copies_whose_gradients_nearly_cancel():

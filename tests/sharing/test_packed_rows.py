@@ -242,7 +242,7 @@ def test_a_packed_group_costs_its_distinct_tokens(lora, layers):
     model = build("llama", num_hidden_layers=layers)[0]
     model = with_lora(model) if lora else model
     inputs = packed([[*range(10, 170), *[10 + row] * 16] for row in range(8)])
-    ideal = products(lambda: step(model, packed([torch.randint(10, 170, (distinct(inputs),)).tolist()])))
+    ideal = products(lambda: step(model, packed([[10] * distinct(inputs)])))
     assert products(lambda: step(model, inputs)) > 4.8 * ideal
     assert ideal <= products(lambda: step(trusted(model), inputs)) <= 1.3 * ideal
 

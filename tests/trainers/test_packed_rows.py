@@ -51,4 +51,4 @@ def test_a_group_costs_its_distinct_tokens(releases, name):
     ideal = products(lambda: model(ids.new_ones(1, 160 + 8 * 16)).logits.sum().backward())
     grpo_ops.compile(model, strict=True, share_prefixes=True)
     with torch.compiler.set_stance("force_eager"):
-        assert products(lambda: step(model, ids)[0].sum().backward()) <= 1.3 * ideal
+        assert 0 < products(lambda: step(model, ids)[0].sum().backward()) <= 1.3 * ideal
