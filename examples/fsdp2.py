@@ -89,3 +89,4 @@ def main():
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # gloo's threads outlive the process group, and can abort an interpreter that is shutting down

@@ -80,9 +80,10 @@ def main():
         figures = [measure(mesh, args.tokens, args.hidden_size, vocabulary, **variant) for variant in variants]
         lines.append(f"| {vocabulary:,} | " + " | ".join(f"{figure:,.1f}" for figure in figures) + " |")
     if dist.get_rank() == 0:
-        print("\n".join(lines))
+        print("\n".join(lines), flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # gloo's threads outlive the process group, and can abort an interpreter that is shutting down

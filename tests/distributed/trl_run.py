@@ -69,4 +69,4 @@ def train_under_zero_3(checkpoint, directory):
 if __name__ == "__main__":
     _train_on_two_ranks(*sys.argv[1:])
     torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down

@@ -1,10 +1,4 @@
-"""What the objective does across processes. Two gloo ranks are launched once."""
-
-import datetime
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""What the objective does across processes. Two ranks are launched once."""
 
 import pytest
 import torch
@@ -12,6 +6,7 @@ import torch.distributed as dist
 
 import grpo_ops
 from grpo_ops import LossConfig
+from tests.distributed.ranks import launch
 from tests.oracles import assert_near, random_case, relative_error
 
 pytestmark = pytest.mark.slow
@@ -40,32 +35,18 @@ def _gradients(trial, part=(slice(None), slice(None)), ranks=1, group=None):
     return case.gradients(grpo_ops.grpo_loss(logits, case.tokens[part], case.advantages[part[0]], **keywords).loss)
 
 
-def _run_rank(rank, folder):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timeout)
-    results = {trial: _gradients(trial, _PARTS[rank], 2, dist.group.WORLD) for trial in _TRIALS}
+def _run_rank(folder):
+    rank, group = dist.get_rank(), dist.new_group(backend="gloo")  # the case stays on the CPU where there are GPUs
+    results = {trial: _gradients(trial, _PARTS[rank], 2, group) for trial in _TRIALS}
     results["no group"] = _gradients("quantile", _PARTS[rank], 2)
-    torch.save(results, f"{folder}/{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+    torch.save(results, folder / f"{rank}.pt")
 
 
 def test_two_ranks_give_the_gradient_of_the_whole_batch(tmp_path):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    command, root = [sys.executable, "-m", "tests.losses.test_two_ranks", str(tmp_path)], Path(__file__).parents[2]
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=root, env=environment) for rank in range(2)]
-    try:
-        assert [process.wait(timeout=180) for process in ranks] == [0, 0]
-    finally:
-        for process in ranks:
-            process.kill()
+    assert launch(2, _run_rank, tmp_path) == {}
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     averaged = {name: [(a + b) / 2 for a, b in zip(first[name], second[name], strict=True)] for name in first}
     for trial in _TRIALS:
         assert_near(averaged[trial], _gradients(trial), 1e-12)
     # Without a group, each rank's own quantile keeps other tokens.
     assert min(map(relative_error, averaged["no group"], _gradients("quantile"))) > 1e-3
-
-
-if __name__ == "__main__":
-    _run_rank(int(sys.argv[2]), sys.argv[1])
