@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from grpo_ops._torch_internals import is_traced
 from grpo_ops.sharing.packed_rows import BOUNDS, PackedRows, packed_rows
@@ -121,7 +122,7 @@ class ModelCall:
     def is_traced(self) -> bool:
         """Then its inputs have no data, or the graph must also serve other data."""
         tensors = (each for each in self.inputs.values() if isinstance(each, Tensor))
-        return torch.jit.is_tracing() or any(map(is_traced, tensors))
+        return torch.jit.is_tracing() or get_proxy_mode() is not None or any(map(is_traced, tensors))
 
     def why_plain(self) -> str | None:
         if self.unknown:

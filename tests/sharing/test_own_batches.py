@@ -8,6 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import grpo_ops
 from grpo_ops.sharing.running import listening
@@ -217,8 +218,18 @@ def test_a_replica_of_a_shared_trunk_runs_its_own_modules():
     assert replica(ids, use_cache=False)[0].abs().max() <= 1 < model.model(ids, use_cache=False)[0].abs().max()
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
-def test_a_trace_of_a_group_serves_other_batches():
+def by_jit(module, ids):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
+    return torch.jit.trace(module, ids, check_trace=False)
+
+
+def by_make_fx(module, ids):
+    return make_fx(lambda each: module(each))(ids)
+
+
+@pytest.mark.parametrize("trace", [by_jit, by_make_fx])
+def test_a_trace_of_a_group_serves_other_batches(trace):
     class Trunk(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -234,7 +245,7 @@ def test_a_trace_of_a_group_serves_other_batches():
     grpo_ops.compile(model, share_prefixes=True)
     with listening() as outcomes:
         model.model(group)
-        traced = torch.jit.trace(model.model, group, check_trace=False)
+        traced = trace(model.model, group)
     assert [each.form != "plain" for each in outcomes] == [True, False]
     assert torch.equal(traced(other), expected)
 
