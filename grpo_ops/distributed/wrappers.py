@@ -6,7 +6,7 @@ pass that only one rank makes would hang the others: `is_sharded` and `sharding_
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -90,8 +90,8 @@ def sharding_groups(module: nn.Module) -> list["torch.distributed.ProcessGroup"]
     return list(dict.fromkeys(groups))
 
 
-def holds_units(modules: Iterable[nn.Module]) -> bool:
-    """Whether some module within these gathers weights for itself, as an FSDP unit and any layer under ZeRO 3 do."""
+def holds_units(module: nn.Module) -> bool:
+    """Whether it or a module within it gathers weights for itself, as an FSDP unit and any layer under ZeRO 3 do."""
     if not is_distributed():
         return False
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -99,7 +99,6 @@ def holds_units(modules: Iterable[nn.Module]) -> bool:
     return any(
         isinstance(each, (FSDPModule, FullyShardedDataParallel))
         or any(map(deepspeed.is_partitioned, each.parameters(recurse=False)))
-        for module in modules
         for each in module.modules()
     )
 

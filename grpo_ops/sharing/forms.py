@@ -176,11 +176,15 @@ def _is_per_token(values: Tensor, count: int, is_packed: bool) -> bool:
 
 class TokenWise(SharedPass):
     def __init__(self, blocks: Sequence[nn.Module], tree: Tree) -> None:
-        self.blocks, self.source, self.index = blocks, tree.source, tree.index
-        self.holds_units = holds_units(blocks)
+        self.source, self.index = tree.source, tree.index
+        self._blocks: dict[bool, list[nn.Module]] = {False: [], True: []}  # by whether they hold units
+        for block in blocks:
+            self._blocks[holds_units(block)].append(block)
 
-    def installed(self) -> contextlib.AbstractContextManager[None]:
-        return detoured(self.blocks, _OnDistinctTokens)
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with detoured(self._blocks[False], _OnDistinctTokens), detoured(self._blocks[True], _UnseenByCheckpoints):
+            yield
 
 
 def is_one_input(args: Sequence[object], kwargs: dict[str, Any], shape: Sequence[int]) -> bool:
@@ -202,25 +206,29 @@ class _OnDistinctTokens(Detour):
         current = thread.current
         if not isinstance(current, TokenWise) or not is_one_input(args, kwargs, current.index.shape):
             return self.forward(*args, **kwargs)
-        move = _call_unseen if current.holds_units else lambda function, *operands: function(*operands)
-        output = self.forward(move(_distinct, args[0], current.source), *args[1:], **kwargs)
+        output = self.forward(self.move(_distinct, args[0], current.source), *args[1:], **kwargs)
         if isinstance(output, tuple):
-            return tuple(each if each is None else move(spread, each, current.index) for each in output)
-        return move(spread, output, current.index)
+            return tuple(each if each is None else self.move(spread, each, current.index) for each in output)
+        return self.move(spread, output, current.index)
+
+    def move(self, function: Callable[[Tensor, Tensor], Tensor], values: Tensor, index: Tensor) -> Tensor:
+        return function(values, index)
+
+
+class _UnseenByCheckpoints(_OnDistinctTokens):
+    """Keeps the indices out of what a checkpoint saves, since the first read of that starts its second run.
+
+    An earlier start would gather the weights of units in the block in another order than on a rank that runs plain.
+    """
+
+    @without_dynamo
+    def move(self, function: Callable[[Tensor, Tensor], Tensor], values: Tensor, index: Tensor) -> Tensor:
+        with without_saved_tensor_hooks():
+            return function(values, index)
 
 
 def _distinct(values: Tensor, source: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, source.to(values.device))[None]
-
-
-@without_dynamo
-def _call_unseen(function: Callable[[Tensor, Tensor], Tensor], values: Tensor, index: Tensor) -> Tensor:
-    """Keeps `index` out of what a checkpoint saves, since the first read of that starts its second run.
-
-    An earlier start would gather the block's weights in another order than on a rank that runs plain.
-    """
-    with without_saved_tensor_hooks():
-        return function(values, index)
 
 
 def spread(values: Tensor, index: Tensor) -> Tensor:

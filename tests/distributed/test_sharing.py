@@ -98,17 +98,22 @@ def test_each_rank_has_its_own_tree(layout, kind, way):
     assert [each.form for each in outcomes] == ["plain" if dist.get_rank() else form] * 2 + [form] * 2
 
 
+@pytest.mark.parametrize("parent", ["feed_forward", "self_attn"])
 @on_ranks(2)
-def test_compiled_blocks_that_hold_units_within_checkpoints():
-    """One rank runs token-wise and the other plain, and both must gather the weights in one order."""
+def test_compiled_blocks_and_inner_units_within_checkpoints(parent):
+    """One rank runs token-wise and the other plain, and both must gather the weights in one order.
+
+    Only a block with units inside may break its graph for that.
+    """
     model = groups.build("lfm2", use_cache=False)[0].to(device()).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     reference, batches = copy.deepcopy(model), [torch.arange(10, 46, device=device()).view(4, 9) for _ in range(2)]
     batches[0][:, :6] = 10
     for layer in model.model.layers:
-        for unit in [*(each for each in layer.modules() if isinstance(each, torch.nn.Linear)), layer]:
+        within = getattr(layer, parent).modules() if hasattr(layer, parent) else ()
+        for unit in [*(each for each in within if isinstance(each, torch.nn.Linear)), layer]:
             fully_shard(unit)
-        layer.feed_forward.compile(backend="aot_eager")
+        layer.feed_forward.compile(backend="aot_eager", fullgraph=parent != "feed_forward")
     grpo_ops.compile(fully_shard(model), share_prefixes=True)
     with listening() as outcomes:
         model(batches[dist.get_rank()]).logits.logsumexp(-1).sum().backward()
