@@ -63,6 +63,7 @@ def main():
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--learning-rate", type=float, default=2e-2, help="about 1e-6 suits a pretrained model")
     args = parser.parse_args()
+    os.makedirs(args.output, exist_ok=True)  # a bad path fails now, and not after the training
 
     device = torch.device("cpu")
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
